@@ -1,0 +1,56 @@
+"""How every part of the service says what went wrong, or what deserves attention."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+Severity = Literal["error", "warning", "info"]
+
+
+@dataclass(slots=True)
+class Evidence:
+    """One fact behind an error or finding."""
+
+    text: str
+    subject: str | None = None
+    """The layer, node, input or option that the fact is about."""
+    line: int | None = None
+    """Line of the log, counted from 1."""
+    column: int | None = None
+    """Character in that line, counted from 1; it locates a message in a log that lost its line breaks."""
+
+
+@dataclass(slots=True)
+class Problem:
+    """Why a request was refused or a build failed."""
+
+    code: str
+    message: str
+    hint: str
+    evidence: list[Evidence] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Finding:
+    """A coded observation, with its evidence and advice."""
+
+    code: str
+    severity: Severity
+    message: str
+    hint: str
+    evidence: list[Evidence] = field(default_factory=list)
+
+
+class ServiceError(Exception):
+    """A refusal that the caller can act on; `status` is the HTTP status that carries it."""
+
+    def __init__(
+        self, code: str, message: str, hint: str, evidence: Iterable[Evidence] = (), *, status: int = 422
+    ) -> None:
+        super().__init__(message)
+        self.problem = Problem(code, message, hint, list(evidence))
+        self.status = status
+
+    @classmethod
+    def of(cls, problem: Problem, *, status: int = 422) -> "ServiceError":
+        return cls(problem.code, problem.message, problem.hint, problem.evidence, status=status)
