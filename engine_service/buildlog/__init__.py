@@ -1,0 +1,1 @@
+"""TensorRT log text and inspector JSON to a report; pure and streaming."""
