@@ -17,7 +17,7 @@ class Tensor:
     type: str | None = None
     """fp32, fp16, bf16, fp8, int8, int32, int64, bool and so on."""
     format: str | None = None
-    """`linear`, `vectorised-N`, or the inspector's own description."""
+    """`vectorised-N`, or the inspector's own description."""
 
 
 @dataclass(slots=True)
@@ -44,6 +44,8 @@ class Candidate:
     source: str = "timed"
     """timed, skipped, only-option, chosen (with no timing), timing-cache, or compiler (a row of a cost table)."""
     available_bytes: int | None = None
+    detail: str | None = None
+    """The builder's own words for a skip that a code does not explain."""
     operation: str | None = None
     """For a compiler row: the operation inside the region that was being tuned."""
 
@@ -249,6 +251,8 @@ class Run:
     started_at: str | None = None
     """ISO 8601 with no zone, by the clock of the machine that wrote the log."""
     build_time_s: float | None = None
+    stopped_at: str | None = None
+    """For a run with no engine: the last thing it was doing, such as `parsing node pick (TopK)`."""
     error: Problem | None = None
     findings: list[Finding] = field(default_factory=list)
     counts: Counts = field(default_factory=Counts)

@@ -1,0 +1,188 @@
+"""Joins each final layer to the contest that its tactic won.
+
+A layer is tuned once for each format combination, and the listing names neither the combination nor its strides.
+So the contests are narrowed by tactic, data types and vector widths, and then by the exact formats that reformat
+messages and already-joined neighbours give for the layer's tensors.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from functools import lru_cache
+
+from engine_service.buildlog.draft import Contest, EngineDraft
+from engine_service.buildlog.report import Alternative, Candidate, Layer, Tensor
+from engine_service.buildlog.values import data_type, split_formats, vector_width
+
+_COMPILER_SUFFIX = re.compile(r"_myl\d+_\d+$")
+_DESCRIBED_WIDTH = re.compile(r"vectorised-(\d{1,4})|% (\d{1,4}) == 0|(Two|Four|Sixteen|Thirty-two) wide", re.ASCII)
+_WIDTH_WORDS = {"Two": 2, "Four": 4, "Sixteen": 16, "Thirty-two": 32}
+_STRIDES = re.compile(r"\w+\((\d{1,18}(?:,\d{1,18})*)\)", re.ASCII)
+# Real layers have a few dozen at most; the cap keeps the join linear whatever the log holds.
+_MAX_CONTESTS_PER_LAYER = 256
+
+
+def decide(contest: Contest) -> None:
+    """Marks the winner: the one the builder chose, or else the fastest."""
+    if contest.winner is None:
+        best_ms = None
+        for candidate in contest.candidates:
+            time_ms = candidate.time_ms
+            if time_ms is not None and (best_ms is None or time_ms < best_ms):
+                contest.winner, best_ms = candidate, time_ms
+            elif candidate.source == "only-option" and contest.winner is None:
+                contest.winner = candidate
+    if contest.winner:
+        contest.winner.won = True
+
+
+def join(layers: list[Layer], contests: list[Contest], engine: EngineDraft) -> None:
+    by_layer: dict[str, list[Contest]] = defaultdict(list)
+    by_tactic: dict[tuple[str, str | None], list[Contest]] = defaultdict(list)
+    reformats: dict[tuple[str, str | None], list[Contest]] = defaultdict(list)
+    tables: dict[str | None, list[Contest]] = defaultdict(list)
+    for contest in contests:
+        winner = contest.winner
+        if not contest.is_reformat:
+            by_layer[contest.layer_name].append(contest)
+        if winner is None:
+            continue
+        if winner.source == "compiler":
+            tables[winner.operation].append(contest)
+        elif contest.is_reformat:
+            reformats[contest.formats, winner.tactic_id].append(contest)
+        else:
+            by_tactic[contest.layer_name, winner.tactic_id].append(contest)
+
+    known = dict(engine.tensor_formats)
+    possible = {
+        layer.index: _fitting(layer, found[-_MAX_CONTESTS_PER_LAYER:])
+        for layer in layers
+        if (found := by_tactic.get((layer.name, layer.tactic_id)))
+    }
+    for layer in [*layers, *reversed(layers), *layers]:
+        if options := possible.get(layer.index):
+            possible[layer.index] = _agreeing(layer, options, known)
+
+    chosen: set[Contest] = set()
+    for layer in layers:
+        _own(layer, by_layer.pop(layer.name, []))
+        options = possible.get(layer.index) or _reformat_contests(layer, reformats, known) or _tables(layer, tables)
+        if options:
+            contest = _likeliest(options, engine)
+            if contest not in chosen:
+                _own(layer, [contest])
+            chosen.add(contest)
+            adopt(layer, contest, final=True)
+    for contest in contests:
+        if contest.winner and contest.region in chosen:
+            contest.winner.final = True
+
+
+def adopt(layer: Layer, contest: Contest, *, final: bool) -> None:
+    """Gives the layer the contest's result."""
+    winner = contest.winner
+    if winner is None:
+        return
+    winner.final = final
+    layer.formats, layer.time_ms = contest.formats or None, winner.time_ms
+    layer.tactic_name = layer.tactic_name or winner.tactic_name
+    rivals = [rival for rival in contest.candidates if rival.time_ms is not None and not _same_tactic(rival, winner)]
+    if rivals and winner.time_ms is not None:
+        second = min(rivals, key=lambda rival: rival.time_ms or 0.0)
+        layer.runner_up = Alternative(second.tactic_id, second.tactic_name, second.runner, second.time_ms)
+        if winner.time_ms and second.time_ms:
+            layer.margin_percent = round((second.time_ms / winner.time_ms - 1) * 100, 3)
+
+
+def _same_tactic(one: Candidate, other: Candidate) -> bool:
+    return one.tactic_id == other.tactic_id and one.runner == other.runner
+
+
+def _own(layer: Layer, contests: list[Contest]) -> None:
+    for contest in contests:
+        for candidate in contest.candidates:
+            candidate.layer_index = layer.index
+
+
+@lru_cache(maxsize=4096)
+def _sides(combination: str) -> tuple[list[str], list[str]]:
+    return split_formats(combination)
+
+
+def _pairs(layer: Layer, contest: Contest) -> list[tuple[Tensor, str]]:
+    inputs, outputs = _sides(contest.formats)
+    return [
+        pair
+        for tensors, formats in ((layer.inputs, inputs), (layer.outputs, outputs))
+        if len(tensors) == len(formats)
+        for pair in zip(tensors, formats, strict=True)
+    ]
+
+
+def _narrow(layer: Layer, contests: list[Contest], fits: Callable[[Tensor, str], bool]) -> list[Contest]:
+    return [contest for contest in contests if all(fits(*pair) for pair in _pairs(layer, contest))]
+
+
+def _fitting(layer: Layer, contests: list[Contest]) -> list[Contest]:
+    """A timing in another data type is never this layer's; the layout is weaker evidence, and only breaks ties."""
+    contests = _narrow(layer, contests, lambda tensor, text: tensor.type in (None, data_type(text.partition("(")[0])))
+    if len(contests) > 1:
+        contests = _narrow(layer, contests, _has_layout) or contests
+    return contests
+
+
+def _has_layout(tensor: Tensor, text: str) -> bool:
+    if not tensor.format:
+        return True
+    if width := _DESCRIBED_WIDTH.search(tensor.format):
+        return vector_width(text) == (_WIDTH_WORDS.get(width[3]) or int(width[1] or width[2]))
+    return _is_row_major(text) if "linear" in tensor.format else True
+
+
+def _is_row_major(text: str) -> bool:
+    match = _STRIDES.fullmatch(text)
+    if not match:
+        return ":" not in text
+    strides = [int(stride) for stride in match[1].split(",")]
+    # 7.x prints strides innermost first.
+    return strides in (sorted(strides), sorted(strides, reverse=True))
+
+
+def _agreeing(layer: Layer, contests: list[Contest], known: dict[str, str]) -> list[Contest]:
+    if len(contests) > 1:
+        contests = _narrow(layer, contests, lambda tensor, text: known.get(tensor.name, text) == text) or contests
+    if all(contest.formats == contests[0].formats for contest in contests):
+        for tensor, text in _pairs(layer, contests[0]):
+            known.setdefault(tensor.name, text)
+    return contests
+
+
+def _reformat_contests(
+    layer: Layer, reformats: dict[tuple[str, str | None], list[Contest]], known: dict[str, str]
+) -> list[Contest]:
+    """Reformats are timed before they have a name, so they are found by their formats."""
+    if layer.type != "Reformat" or len(layer.inputs) != 1 or len(layer.outputs) != 1:
+        return []
+    source, target = layer.inputs[0].name, layer.outputs[0].name
+    found = reformats.get((f"{known.get(source)} -> {known.get(target)}", layer.tactic_id), [])
+    found = found[-_MAX_CONTESTS_PER_LAYER:]
+    names = (f"Optimizer Reformat({source} -> <out>)", f"Optimizer Reformat(<in> -> {target})", "Optimizer Reformat")
+    return [contest for contest in found if contest.layer_name in names]
+
+
+def _tables(layer: Layer, tables: dict[str | None, list[Contest]]) -> list[Contest]:
+    """A detailed listing shows a compiler region as its kernels, each named after the operation that was tuned."""
+    if not (layer.tactic_name and tables):
+        return []
+    found = tables.get(_COMPILER_SUFFIX.sub("", layer.name), [])[-_MAX_CONTESTS_PER_LAYER:]
+    return [table for table in found if table.winner and table.winner.tactic_name == layer.tactic_name]
+
+
+def _likeliest(contests: list[Contest], engine: EngineDraft) -> Contest:
+    """Of contests that all fit: the kept engine's and the fastest, but the real timing rather than its cached copy."""
+    best = min(contests, key=lambda one: (one.engine is not engine, (one.winner and one.winner.time_ms) or 0.0))
+    if best.winner and best.winner.source == "timing-cache":
+        measured = (one for one in contests if one.formats == best.formats and len(one.candidates) > 1)
+        return next(measured, best)
+    return best

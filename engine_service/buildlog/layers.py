@@ -1,0 +1,145 @@
+"""Makes a run's final layers from its listings or, failing those, from what else the log shows."""
+
+import re
+from collections import defaultdict
+
+from engine_service.buildlog.draft import Contest, Draft, EngineDraft, Stage
+from engine_service.buildlog.joining import adopt, decide, join
+from engine_service.buildlog.report import Layer, Run
+from engine_service.buildlog.values import data_type
+
+_PROFILE = re.compile(r" \[profile (\d{1,4})\]", re.ASCII)
+_COMPILER_SUFFIX = re.compile(r"_myl(\d+)_\d+$")
+_NAME_JOINT = re.compile(r" \+ | \|\| |\.\.\.|, |PWN\(|\{ForeignNode\[|\]\}")
+_PLACEHOLDER_KERNEL = "CASK_STUB"
+_FLOATING_OR_QUANTISED = ("fp4", "int4", "fp8", "int8", "fp16", "bf16", "fp32")
+# Ids below this are small numbers that unrelated runners share; those above are hashes of one kernel.
+_FIRST_HASH = f"0x{1 << 32:016x}"
+
+
+def finish_layers(draft: Draft, engine: EngineDraft) -> None:
+    run, contests = draft.run, draft.tuning.contests
+    for contest in contests:
+        decide(contest)
+    run.layers = _listed(draft)
+    if run.layers:
+        join(run.layers, contests, engine)
+    else:
+        run.layers = _inferred(draft, engine)
+    _name_kernels(draft)
+    on_dla = {placement.layer_name for placement in engine.placements if placement.device == "DLA"}
+    times_ms = {row.layer_name: row.average_ms for row in run.layer_profile}
+    for layer in run.layers:
+        complete(layer)
+        if layer.name in on_dla:
+            layer.device = "DLA"
+        layer.profile_time_ms = times_ms.get(layer.name)
+        layer.onnx_nodes = layer.onnx_nodes or _onnx_nodes(layer.name, draft)
+        if sizes := engine.layer_memory.get(layer.name):
+            layer.weights_bytes, layer.host_persistent_bytes, layer.device_persistent_bytes, layer.scratch_bytes = sizes
+    number_profiles(run, draft.profiles)
+
+
+def complete(layer: Layer) -> None:
+    """Fills in what follows from the listing's row alone."""
+    if layer.type == "DLA":
+        layer.device = "DLA"
+    if layer.tactic_name and _PLACEHOLDER_KERNEL in layer.tactic_name:
+        layer.tactic_name, layer.chosen_at_load = None, True
+    # A layer computes in the type of its data, not of its indices. A reformat's point is the type it produces.
+    tensors = layer.outputs + layer.inputs if layer.type == "Reformat" else layer.inputs + layer.outputs
+    types = [tensor.type for tensor in tensors if tensor.type]
+    numeric = [name for name in types if name in _FLOATING_OR_QUANTISED]
+    layer.precision = next(iter(numeric or types), None) or data_type((layer.formats or "").partition("(")[0])
+
+
+def number_profiles(run: Run, stated_profiles: int) -> None:
+    """Names carry `[profile N]` from the second profile on; a compiler kernel may only share its region's."""
+    by_region: dict[str, int] = {}
+    for layer in run.layers:
+        names = [layer.name, *(tensor.name for tensor in layer.inputs + layer.outputs)]
+        if match := next(filter(None, map(_PROFILE.search, names)), None):
+            layer.profile = int(match[1])
+            if region := _COMPILER_SUFFIX.search(layer.name):
+                by_region[region[1]] = layer.profile
+    if stated_profiles or any(layer.profile for layer in run.layers):
+        for layer in run.layers:
+            if layer.profile is None:
+                region = _COMPILER_SUFFIX.search(layer.name)
+                layer.profile = by_region.get(region[1], 0) if region else 0
+
+
+def _listed(draft: Draft) -> list[Layer]:
+    # The longer of two listings in the same form: the log may stop in the middle of the second.
+    detailed = max(draft.detailed_listing, draft.earlier_listing, key=len)
+    if len(detailed) < len(draft.brief_listing) or not detailed:
+        return draft.brief_listing or draft.named_listing
+    brief = {layer.name: layer for layer in draft.brief_listing}
+    for layer in detailed:
+        if twin := brief.get(layer.name):
+            layer.tactic_id = layer.tactic_id or twin.tactic_id
+            for tensor, other in zip(layer.inputs + layer.outputs, twin.inputs + twin.outputs, strict=False):
+                tensor.format = tensor.format or other.format
+    return detailed
+
+
+def _inferred(draft: Draft, engine: EngineDraft) -> list[Layer]:
+    """A profile names every layer that ran, placement every layer but the reformats, and tuning those it timed."""
+    tuned: dict[str, list[Contest]] = defaultdict(list)
+    for contest in draft.tuning.contests:
+        if contest.layer_name and not contest.is_reformat and contest.engine is engine:
+            tuned[contest.layer_name].append(contest)
+    types = {placement.layer_name: placement.type for placement in engine.placements}
+    names = [row.layer_name for row in draft.run.layer_profile] or list(types or tuned)
+    layers = [Layer(index, name, types.get(name), inferred=True) for index, name in enumerate(names)]
+    for layer in layers:
+        contests = tuned.pop(layer.name, [])
+        for contest in contests:
+            for candidate in contest.candidates:
+                candidate.layer_index = layer.index
+        decided = [(one.winner, one) for one in contests if one.winner and one.winner.source != "compiler"]
+        if decided:
+            winner, contest = min(decided, key=lambda pair: pair[0].time_ms or 0.0)
+            # Among several format combinations the fastest is only the likeliest.
+            adopt(layer, contest, final=len(decided) == 1 and draft.stage >= Stage.GENERATED)
+            layer.tactic_id, layer.line, layer.column = winner.tactic_id, winner.line, winner.column
+            if not draft.tuning.numbered_runners:
+                layer.type = layer.type or winner.runner
+    return layers
+
+
+def _name_kernels(draft: Draft) -> None:
+    """A kernel is often named once, while other layers use it straight from the timing cache."""
+    run, by_layer = draft.run, draft.tuning.kernels
+    by_id = {tactic: kernel for (_, tactic), kernel in by_layer.items()}
+    for row in (*run.candidates, *run.layers):
+        if row.tactic_name and row.tactic_id:
+            by_id[row.tactic_id] = row.tactic_name
+    by_hash: dict[str | None, str] = {tactic: kernel for tactic, kernel in by_id.items() if tactic >= _FIRST_HASH}
+    for layer in run.layers:
+        own = by_layer.get((layer.name, layer.tactic_id or ""))
+        layer.tactic_name = layer.tactic_name or own or by_hash.get(layer.tactic_id)
+        if layer.runner_up:
+            layer.runner_up.tactic_name = layer.runner_up.tactic_name or by_hash.get(layer.runner_up.tactic_id)
+    for candidate in run.candidates:
+        if candidate.tactic_name is None:
+            candidate.tactic_name = by_hash.get(candidate.tactic_id)
+            if candidate.final and candidate.layer_index is not None:
+                owner = run.layers[candidate.layer_index]
+                if owner.tactic_id == candidate.tactic_id:
+                    candidate.tactic_name = owner.tactic_name
+
+
+def _onnx_nodes(name: str, draft: Draft) -> list[str]:
+    """A fused layer's name is built from the names of its parts."""
+    name = _PROFILE.sub("", name)
+    if not draft.origins or name.startswith("Reformatting CopyNode"):
+        return []
+    if nodes := draft.origins.get(name):
+        return list(nodes)
+    found: dict[str, None] = {}
+    for part in _NAME_JOINT.split(_COMPILER_SUFFIX.sub("", name)):
+        nodes = draft.origins.get(part) or draft.origins.get(part.rstrip(")")) or []
+        # Old parsers register an initializer as if it were a node.
+        found.update((node, None) for node in nodes if node in draft.operators)
+    return list(found)

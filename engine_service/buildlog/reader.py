@@ -1,0 +1,131 @@
+"""Reads a log's messages into runs."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import chain
+
+from engine_service.buildlog import complaints, lifecycle, listing, network, options, performance, tactics
+from engine_service.buildlog.decoding import MAX_TEXT_BYTES, decode
+from engine_service.buildlog.draft import Draft, Stage
+from engine_service.buildlog.finishing import finish
+from engine_service.buildlog.inspector import is_inspector_json, read_inspector_json
+from engine_service.buildlog.messages import Message, read_messages
+from engine_service.buildlog.prefixes import Prefix
+from engine_service.buildlog.report import Report, Run
+from engine_service.buildlog.rules import KEY_CHARS, Rule
+
+_SECTIONS = (tactics, network, listing, lifecycle, options, performance, complaints)
+_BY_PHRASE = [entry for section in _SECTIONS for entry in section.RULES.by_phrase]
+_BY_START: dict[str, list[Rule]] = defaultdict(list)
+for _key, _rule in chain.from_iterable(section.RULES.by_start for section in _SECTIONS):
+    _BY_START[_key].append(_rule)
+
+_BLOCK_READERS = {
+    "options": options.read_option,
+    "configuration": options.read_option,
+    "names": listing.read_layer_name,
+    "profile": performance.read_profile_row,
+    "metadata": network.read_metadata,
+    "node": complaints.read_error_line,
+    "reason": complaints.read_error_line,
+    "traceback": complaints.read_error_line,
+}
+# Only listing rows are rightly longer, and the cap bounds what a pattern can spend on one message.
+_MAX_MATCHED_CHARS = 8192
+_ULTRALYTICS_DEVICE = re.compile(r"CUDA:\d+ \(([^,()]{1,99}), \d+MiB\)")
+
+
+def read_report(chunks: Iterable[bytes], *, max_text_bytes: int = MAX_TEXT_BYTES) -> Report:
+    """The runs in a log, inspector JSON or profile JSON; none where the input is something else."""
+    texts = decode(chunks, max_text_bytes=max_text_bytes)
+    head = next(texts, "")
+    texts = chain([head], texts)
+    if is_inspector_json(head):
+        return Report(read_inspector_json(texts))
+    return Report(_Reader().read(read_messages(texts)))
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._runs: list[Run] = []
+        self._draft = Draft()
+        self._device: str | None = None
+        """Ultralytics names it before the export begins."""
+
+    def read(self, messages: Iterable[Message]) -> list[Run]:
+        rules_for = _BY_START.get
+        draft, last_prefix = self._draft, None
+        for message in messages:
+            if draft.block:
+                if _BLOCK_READERS[draft.block](draft, message):
+                    draft.run.last_line = message.line
+                    continue
+                draft.block = None
+            text, prefix = message.text, message.prefix
+            if not text:
+                continue
+            if len(text) > _MAX_MATCHED_CHARS and not text.startswith(("Name: ", "Layer(")):
+                text = message.text = text[:_MAX_MATCHED_CHARS]
+            known = prefix.library
+            level = prefix.level
+            if level != "V" and level != "I" and self._is_error(message):
+                if complaints.error_opens_run(draft, message):
+                    draft = self._next_run()
+                complaints.add_error(draft, message)
+                level, known = "E", known or draft.proven
+
+            match = None
+            for rule in rules_for(text[:KEY_CHARS], ()):
+                if match := rule.match(text):
+                    break
+            else:
+                for phrase, rule in _BY_PHRASE:
+                    if phrase in text and (match := rule.match(text)):
+                        break
+            if match and (rule.proof or draft.proven or known or prefix.tool == "engine-service"):
+                if rule.opens and rule.opens(draft, message):
+                    draft, last_prefix = self._next_run(), None
+                rule.read(draft, match, message)
+                known = True
+            elif not known and text.startswith(("Ultralytics ", "YOLOv")):
+                device = _ULTRALYTICS_DEVICE.search(text)
+                self._device = device[1] if device else None
+
+            if level == "W" and (not prefix.foreign or (draft.proven and draft.stage < Stage.BUILT)):
+                complaints.add_warning(draft, message)
+            if known:
+                if prefix is not last_prefix or not draft.proven:
+                    self._note_source(prefix, message.line)
+                    last_prefix = prefix
+                draft.run.last_line = message.line
+            elif draft.proven and not prefix.foreign and not draft.verdict:
+                draft.run.last_line = message.line
+        self._next_run()
+        return self._runs
+
+    def _is_error(self, message: Message) -> bool:
+        prefix = message.prefix
+        if prefix.level == "E" and not prefix.foreign:
+            return True
+        return prefix.level != "W" and complaints.is_unlabelled_error(self._draft, message)
+
+    def _note_source(self, prefix: Prefix, line: int) -> None:
+        draft, run = self._draft, self._draft.run
+        draft.proven = True
+        run.first_line = run.first_line or line
+        run.started_at = run.started_at or prefix.stamp
+        if prefix.tool and (not run.tool or run.tool == "jetson-inference"):
+            run.tool = prefix.tool
+        if prefix.level == "V" and prefix.library:
+            run.verbose = True
+        if run.tool == "ultralytics":
+            run.device = run.device or self._device
+        if prefix.stamp and draft.stage < Stage.BUILT:
+            draft.built_at = prefix.stamp
+
+    def _next_run(self) -> Draft:
+        if self._draft.proven:
+            self._runs.append(finish(self._draft))
+        self._draft = Draft()
+        return self._draft

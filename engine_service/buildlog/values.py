@@ -1,0 +1,73 @@
+"""The notations for numbers, tactic ids, data types and tensors, which differ between versions."""
+
+import re
+from functools import lru_cache
+
+from engine_service.buildlog.report import Tensor
+
+NUMBER = r"\d{1,15}(?:\.\d{0,20})?(?:e-\d{1,2}|e\+?0?\d)?"
+"""Bounded, so that no sum or ratio of them is infinite."""
+INTEGER = r"\d{1,18}"
+"""Fits a signed 64-bit column."""
+TACTIC = r"0x[0-9a-fA-F]{1,16}|-?\d{1,20}"
+MIB = 1 << 20
+
+_TYPE_WORD = re.compile(r"(?i)(?<![a-z])(bfloat16|bf16|float(?:16|32|64)?|half|fp\d+|u?int\d+|bool|e8m0)")
+_TYPE_NAMES = {"float": "fp32", "float32": "fp32", "float64": "fp64", "half": "fp16", "float16": "fp16"}
+_DIMENSION = re.compile(r"(-?\d{1,18})(?::(\d{1,4}))?", re.ASCII)
+# x[Float(1,3,8,8)] up to 8.4, and x (Float[1,3,8,8]) since.
+_TENSOR_SUFFIX = re.compile(r"\[(\w+)\(([-\d,: ]*)\)\]| \((\w+)\[([-\d,: ]*)\]\)", re.ASCII)
+_FORMAT_START = re.compile(r"(?:^|, )(?=[A-Z]\w*\()")
+
+
+@lru_cache(maxsize=8192)
+def tactic_id(text: str) -> str:
+    """Older versions print a tactic as signed decimal, newer ones as hex."""
+    return f"0x{int(text, 16 if text.startswith('0x') else 10) % 2**64:016x}"
+
+
+def byte_count(amount: str, unit_bytes: int) -> int:
+    return min(round(float(amount) * unit_bytes), 2**63 - 1)
+
+
+@lru_cache(maxsize=256)
+def data_type(description: str) -> str | None:
+    """One name for `Half`, `float16`, `DataType.HALF` and `Row major linear FP16 format`."""
+    match = _TYPE_WORD.search(description)
+    if not match:
+        return None
+    word = match[1].lower()
+    return "bf16" if word == "bfloat16" else _TYPE_NAMES.get(word, word)
+
+
+def dimensions(text: str) -> list[int]:
+    return [max(int(size), -1) for size, _ in _DIMENSION.findall(text)]
+
+
+def vector_width(text: str) -> int:
+    """8 for `1,32:8,7,7`."""
+    return next((int(width) for _, width in _DIMENSION.findall(text) if width), 1) if ":" in text else 1
+
+
+def listed_tensors(text: str) -> list[Tensor]:
+    """One side of an `Engine Layer Information` row. Names may hold commas and brackets, so the suffixes delimit."""
+    tensors = []
+    start = 0
+    for match in _TENSOR_SUFFIX.finditer(text):
+        dims = match[2] or match[4] or ""
+        width = vector_width(dims)
+        name = text[start : match.start()].removeprefix(",").strip()
+        layout = f"vectorised-{width}" if width > 1 else None
+        tensors.append(Tensor(name, dimensions(dims), data_type(match[1] or match[3]), layout))
+        start = match.end()
+    return tensors
+
+
+def split_formats(combination: str) -> tuple[list[str], list[str]]:
+    """The inputs' and outputs' formats in `Half(784,1:8,28,1), Float(1) -> Half(3136,1:8,112,4)`."""
+    inputs, _, outputs = combination.partition(" where ")[0].partition("->")
+    return _formats(inputs), _formats(outputs)
+
+
+def _formats(side: str) -> list[str]:
+    return [part for part in _FORMAT_START.split(side.strip()) if part]

@@ -1,0 +1,278 @@
+"""The known ways for a build or a load to fail. The first whose pattern fits an error gives its code and advice."""
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Cause:
+    code: str
+    summary: str
+    hint: str
+    pattern: str = ""
+
+
+UNSUPPORTED_OP = Cause(
+    "unsupported-op",
+    "The builder does not support an operator",
+    "Export the model without this operator (rewrite it with supported ones, or run that step outside the engine), "
+    "try a newer TensorRT, or supply a plugin for it.",
+    r"(?m)\] false\s*$|Assertion failed: false\s*$|No importer registered for op|has no runners that implement it"
+    r"|Unsupported operation|UNSUPPORTED_NODE: (?:Assertion failed: )?false",
+)
+PLUGIN_NOT_FOUND = Cause(
+    "plugin-not-found",
+    "No plugin is registered for an operator",
+    "Load the library that registers it (--staticPlugins or --dynamicPlugins; init_libnvinfer_plugins for NVIDIA's "
+    "own) and check its name, version and namespace. Otherwise export the model with standard operators only.",
+    r"Plugin not found|could not find plugin|Cannot find plugin|not found in (?:the )?plugin registry"
+    r"|failed to load \w+ plugin|IPluginCreator not found",
+)
+PLUGIN_FAILED = Cause(
+    "plugin-failed",
+    "A plugin failed",
+    "Check the plugin's attributes and input shapes, and that it was compiled for this TensorRT version and GPU. "
+    "Its own output, if any, is just above the error.",
+    r"(?i)plugin\w*(?:Runner|Builder)\w*\.cpp|Could not create (?:the )?plugin|Plugin\w*\.(?:cpp|cu)\b"
+    r"|could not find any supported formats consistent|Could not load plugin library",
+)
+NO_IMPLEMENTATION = Cause(
+    "no-implementation",
+    "No tactic can run a layer",
+    "Raise the workspace (--memPoolSize=workspace:N), relax precision constraints, or try a newer TensorRT. "
+    "A verbose log says why each tactic was refused.",
+    r"Could not find any implementation for|No implementation (?:of layer|obeys)",
+)
+OUT_OF_MEMORY = Cause(
+    "out-of-memory",
+    "Memory ran out",
+    "Free the GPU of other work, lower the workspace limit, shrink the profile's largest shapes, or use FP16. "
+    "On Jetson, where the CPU and GPU share memory, close the desktop and add swap.",
+    r"(?i)out ?of ?memory|bad_alloc|_ALLOC_FAILED|MemoryAllocation|GPU memory .{0,40}could not be allocated|MemoryError",
+)
+MISSING_PROFILE = Cause(
+    "missing-profile",
+    "A dynamic input has no optimisation profile",
+    "Give --minShapes, --optShapes and --maxShapes for every dynamic input, under the name it has in the model. "
+    "An input whose value sets a shape needs a range of values instead.",
+    r"no optimization profile has been defined|is missing (?:dimensions|values)|missing dimensions in profile",
+)
+UNSUPPORTED_TYPE = Cause(
+    "unsupported-type",
+    "A data type is not supported here",
+    "Cast the tensor to a type the builder takes (float32, float16, int32, int64 or bool) before it is used. "
+    "UINT8 must go straight into a Cast, and FP8, FP4 and INT4 must be next to quantise or dequantise nodes.",
+    r"(?i)convert ONNX dat[ae] type|Unsupported (?:ONNX |input )?(?:data ?)?type|has type \w+ but must have type"
+    r"|not support UINT8|has datatype \w+ but is not|requires inputs with type|must have type Int|Unsupported cast"
+    r"|only supports [\w ,-]{0,60} input types|cannot be of floating point types|invalid weights type",
+)
+CALIBRATION_FAILED = Cause(
+    "calibration-failed",
+    "INT8 calibration failed",
+    "Supply calibration data of the input's shape and type, or a cache made for this model; delete a stale cache. "
+    "A model with QuantizeLinear and DequantizeLinear nodes needs neither.",
+    r"(?i)Calibration fail|calibrator\.cpp|configuring INT8 mode|get_batch\(\)|calibration (?:cache|table|profile)",
+)
+CRASH = Cause(
+    "crash",
+    "The process crashed",
+    "Check the model with onnx.checker (full_check=True), try a newer TensorRT, and cut the model down to the "
+    "failing node with `polygraphy debug reduce`.",
+    r"Segmentation fault|Aborted|Floating point exception|Bus error|Illegal instruction|terminate called",
+)
+NODE_REJECTED = Cause(
+    "node-rejected",
+    "The ONNX parser rejected a node",
+    "Check the node's inputs and attributes against the message, fold constants (`polygraphy surgeon sanitize "
+    "--fold-constants`), or export it in another form.",
+)
+UNKNOWN = Cause(
+    "unknown-failure",
+    "The run failed",
+    "This is not a failure that we recognise. Read the lines before the error in a verbose log, and search "
+    "NVIDIA's TensorRT issues for its text.",
+)
+
+CAUSES = (
+    Cause(
+        "cancelled",
+        "The build was cancelled",
+        "Start it again if that was not intended.",
+        r"BuildCanceled|KeyboardInterrupt",
+    ),
+    PLUGIN_NOT_FOUND,
+    Cause(
+        "engine-damaged",
+        "The engine file is incomplete",
+        "Copy or build the engine again, and compare its size and checksum with the original's.",
+        r"plan\.header\.size|size >= bsize|size specified in header",
+    ),
+    Cause(
+        "deserialize-mismatch",
+        "The engine was not made for this runtime",
+        "An engine loads only in the TensorRT version, runtime, platform and GPU model it was built for. Build it "
+        "again there, or with --versionCompatible and --hardwareCompatibilityLevel. Check that the file is an engine.",
+        r"(?i)magic ?Tag|Version tag does not match|engine plan file is (?:not compatible|generated on an incompat)"
+        r"|incompatible serialization version|Platform specific tag mismatch|expecting library version",
+    ),
+    Cause(
+        "engine-write-failed",
+        "The engine was built but could not be saved",
+        "Check that the folder in --saveEngine exists, is writable and has room.",
+        r"Cannot write to FileStreamWriter|Saving engine to file failed|Cannot open engine file|No space left on",
+    ),
+    Cause(
+        "external-data",
+        "The model's weights file is missing or cut short",
+        "Keep the external data file beside the model, whole and under the name that the model records.",
+        r"(?:Weights\w*|_utils)\.cpp:\d+: Failed to open file|external weights|Failed to read weights from external",
+    ),
+    Cause(
+        "file-not-found",
+        "A file could not be opened",
+        "Check the path, and in a container that its folder is mounted.",
+        r"Could not open file|Error opening engine file|Input file cannot be found|FileNotFoundError",
+    ),
+    Cause(
+        "invalid-model",
+        "The file is not a usable ONNX model",
+        "Check that it is the model itself and is whole, not a Git LFS pointer, a web page or a checkpoint.",
+        r"MODEL_DESERIALIZE_FAILED|Failed to parse (?:the )?ONNX model(?:\.| from)|must have at least one output"
+        r"|Failed to sort the model|Output name is not unique",
+    ),
+    Cause(
+        "tensor-too-large",
+        "A tensor has more elements than TensorRT can address",
+        "Lower the batch size or resolution (the profile's maximum counts), or process the input in tiles.",
+        r"(?i)tensor volume exceeds|volume exceeds \d|exceeds (?:the )?(?:maximum|limit of) 2\^31",
+    ),
+    Cause(
+        "workspace-too-small",
+        "No tactic fits in the workspace",
+        "Raise the limit with --memPoolSize=workspace:N, or leave it unset.",
+        r"within workspace limit|Exceeded mem budget",
+    ),
+    NO_IMPLEMENTATION,
+    OUT_OF_MEMORY,
+    Cause(
+        "killed",
+        "The process was killed",
+        "The usual sender is the kernel's out-of-memory killer; `dmesg` confirms it. If so, add memory or swap, "
+        "or lower the workspace limit.",
+        r"(?:^|\d )Killed\b",
+    ),
+    MISSING_PROFILE,
+    Cause(
+        "profile-mismatch",
+        "The shapes given do not fit the model's inputs",
+        "Keep min <= opt <= max, and leave fixed dimensions as the model has them. To vary one, export the model "
+        "again with that axis dynamic.",
+        r"static dimensions that don't match|profile dimensions are|Static model does not take explicit shapes"
+        r"|Cannot find input tensor with name|does not satisfy any optimization profile|MIN ?<= ?OPT|setDimensions"
+        r"|Static dimension mismatch|profileM(?:in|ax)Dims|[Oo]ptimization profile \S* ?is (?:invalid|not valid)",
+    ),
+    CALIBRATION_FAILED,
+    Cause(
+        "dla-unsupported",
+        "The network cannot run on DLA as asked",
+        "Add --allowGPUFallback, build in FP16 or INT8 with fixed shapes, and check that the device has that DLA core.",
+        r"(?:not supported|[Uu]nsupported) on DLA|DLA validation failed|Error Code \d+: DLA|Cannot create DLA engine"
+        r"|Default DLA is enabled but|GPU ?fallback is (?:not enabled|disabled)",
+    ),
+    Cause(
+        "unsupported-target",
+        "The target GPU cannot run this model",
+        "Build for a newer GPU, or convert the model to a precision that this one has.",
+        r"Cannot compile for target|HW-specific datatypes|FP32 GEMM is not supported|Unsupported SM|SM ?\d+ is not supp"
+        r"|no kernel image is available|requires? (?:hardware|a GPU) with",
+    ),
+    Cause(
+        "missing-library",
+        "A shared library could not be loaded",
+        "Install the library that is named, in the version this TensorRT expects, and put its folder on the "
+        "library path.",
+        r"Unable to (?:load|open) library|error while loading shared libraries|cannot open shared object file",
+    ),
+    PLUGIN_FAILED,
+    Cause(
+        "cuda-unavailable",
+        "No usable GPU or driver",
+        "Check `nvidia-smi`, that the driver is new enough for this CUDA version, and that a container has the GPU. "
+        "Without a GPU, TensorRT-RTX cannot make refittable or weight-stripped engines.",
+        r"driver version is insufficient|no CUDA-capable device|CUDA initialization failure|status == CUDA_SUCCESS",
+    ),
+    UNSUPPORTED_OP,
+    Cause(
+        "non-constant-input",
+        "An input must be a constant",
+        "Fold constants (`polygraphy surgeon sanitize --fold-constants`) so that the value is an initializer, or "
+        "fix it at export.",
+        r"must resolve to a build-time constant|(?:be|as|not) an initializer|is_weights\(\)|must be a (?:build.time )?constant",
+    ),
+    Cause(
+        "unsupported-quantization",
+        "The model is quantised in a way the builder does not take",
+        "Quantise statically and symmetrically (zero points of 0), with float biases and QuantizeLinear and "
+        "DequantizeLinear pairs.",
+        r"(?i)zero.?point|symmetric quantization|I(?:De)?QuantizeLayer can only|Scale coefficients must",
+    ),
+    UNSUPPORTED_TYPE,
+    Cause(
+        "type-mismatch",
+        "A node's inputs differ in type",
+        "Insert a Cast so that they agree; mixed types usually come from a partial precision conversion.",
+        r"must (?:all )?(?:be of the|have(?: the)?) same (?:input )?type|incompatible types|types? must (?:match|be the same)",
+    ),
+    Cause(
+        "operator-limit",
+        "A node exceeds a limit of the builder",
+        "Bring the value within the limit, or run that step outside the engine.",
+        r"exceeds the maximum|(?:more|mode) than \d+ (?:outputs|dimensions)|nodes with one output",
+    ),
+    Cause(
+        "data-dependent-shape",
+        "A shape depends on tensor values in a way the builder cannot handle",
+        "Make the value that sets the size (a Range limit, for one) a constant, or derive it from an input's shape.",
+        r"isInFlight|[Dd]ata.dependent shape",
+    ),
+    Cause(
+        "unsupported-attribute",
+        "A node uses an option that the builder does not support",
+        "Export the node without that option, or run that step outside the engine.",
+        r"(?i)(?:is|are) (?:currently )?not supported|does(?: not|n't) support|only supports?|only .{0,60} supported"
+        r"|must be one of|Unsupported \w+ (?:type|mode)|cannot be used together|is_decomposable",
+    ),
+    Cause(
+        "shape-error",
+        "Tensor shapes do not fit",
+        "Check the shapes that reach this node, at the profile's minimum, optimum and maximum. Export a Reshape with "
+        "-1 rather than a fixed batch size, give both branches of an If one rank, and fold constants.",
+        r"(?i)shape|dimension|broadcast|\brank|nbDims|volume|conformable",
+    ),
+    Cause(
+        "cuda-error",
+        "A CUDA library call failed",
+        "Check that the driver, CUDA, cuDNN and cuBLAS versions are those this TensorRT needs, and that the GPU "
+        "has free memory. After an illegal memory access, suspect a plugin first.",
+        r"(?i)Error Code \d+: (?:Cuda|Cudnn|Cublas|Cask)|(?:Cuda|Cudnn|Cublas) (?:Error|failure)|CU(?:DNN|BLAS)_STATUS",
+    ),
+    Cause(
+        "invalid-arguments",
+        "The command line was refused",
+        "Compare the flags with `trtexec --help`; they change between versions.",
+        r"Unknown option|Model missing or format not recognized|Invalid (?:option|argument|value)",
+    ),
+    CRASH,
+    Cause(
+        "builder-internal-error",
+        "The builder failed on a check of its own",
+        "This is usually a TensorRT bug. Try a newer version or a lower --builderOptimizationLevel, and cut the model "
+        "down with `polygraphy debug reduce`.",
+        r"Error Code \d+: Myelin|MyelinCheckException",
+    ),
+)
+ALL_CAUSES = (*CAUSES, NODE_REJECTED, UNKNOWN)
+
+
+def cause_of(text: str) -> Cause | None:
+    return next((cause for cause in CAUSES if re.search(cause.pattern, text)), None)

@@ -1,0 +1,227 @@
+"""Finds why a run failed: the first error that is not a consequence of another."""
+
+import re
+
+from engine_service.buildlog.report import Candidate, ErrorMessage, Run
+from engine_service.errors import Evidence, Problem
+from engine_service.findings import causes
+from engine_service.findings.causes import Cause, cause_of
+from engine_service.findings.operators import STANDARD_OPERATORS
+from engine_service.findings.wording import shorten, size, some
+
+_SYMPTOM = re.compile(
+    r"Engine set up failed|Failed to create engine|Parsing model failed|Failed to parse onnx file|Building engine failed"
+    r"|Engine (?:creation|could not be created|deserialization)|Network (?:And Config setup|creation|validation) failed"
+    r"|must have at least one output|[eE]ngine\w* != nullptr|DLA validation failed|Could not parse ONNX correctly"
+    r"|Invalid Engine\.|Could not deserialize engine|Deserialize (?:the cuda )?engine failed|std::exception$"
+    r"|^Try increasing the workspace|CAPTURED STD|^FAILED \||catchCudaError.*(?:Error 35|driver version is insuff)"
+    r"|failed to (?:build|create|load|parse) |[Bb]uild engine (?:file )?failed|TensorRT EP (?:could|failed)"
+)
+_PARSED_NODE = re.compile(r'While parsing node number (\d+) \[\w+(?: -> "([^"]*)")?')
+_REPORTED_NODE = re.compile(r"In node \d+ with name: (.*?) and operator: (\w+)")
+_REPORTED_INPUT = re.compile(r"ERROR: (\S+):\d+ In function importInput")
+_PLUGIN_NAME = re.compile(
+    r"find plugin:? (\w+)|registered for op: (\w+)|failed to load (\w+) plugin|(\w+) plugin creator"
+)
+_UNIMPLEMENTED = re.compile(r"any implementation for node (.+?)\.?(?: In \w+ at |\)?$)", re.MULTILINE)
+_NAMED_LAYER = re.compile(
+    r"\bI\w+Layer ([^\s:]+)(?::| has )|Error \(([^\s(]\S*): |[Ii]nput tensor (\S+?)\.?(?: |$)|\((?:Tensor|Network input) (\S+) "
+)
+_SOURCE_POSITION = re.compile(r" In [\w~()]+ at \S+:\d+|\[\w+\.(?:cpp|h):\d+: \w+\] |^\S+\.cpp:\d+: ")
+_ERROR_CODE = re.compile(r"Error Code:? \d+: [\w ]+ \((.*)\)", re.DOTALL)
+_ASSERTION_TEXT = re.compile(r'&& "(.+)"|Assertion failed: .*?(?<!:): (.+)')
+_MAX_EVIDENCE = 20
+
+
+def root_cause(run: Run) -> Problem | None:
+    """None where the log holds no error at all."""
+    standing = [error for error in run.errors if not error.survived]
+    if not standing:
+        return None
+    error = _first_real(standing)
+    later = standing[standing.index(error) :]
+    node_error = next((one for one in later[:4] if _names_node(one)), None) if _may_be_parsing(error) else None
+    node, operator = _node(node_error or error)
+    cause = _cause(error, operator, node_error is not None)
+
+    subject = f"node {node}" if node_error or error.stage == "parsing" else f"layer {node}"
+    place = f" at {subject}" + (f" ({operator})" if operator else "") if node else ""
+    if node and not operator and not error.layer_name and not node_error:
+        place = f" at {node}"
+    problem = Problem(cause.code, f"{cause.summary}{place}: {_reason(error.text)}", cause.hint)
+    problem.evidence = [_quote(error, node)]
+    if node_error and node_error is not error:
+        problem.evidence.append(_quote(node_error, node))
+
+    if cause in (causes.UNSUPPORTED_OP, causes.PLUGIN_NOT_FOUND):
+        _name_missing_operators(problem, cause, node_error or error, later, run)
+    elif cause is causes.NO_IMPLEMENTATION:
+        _add_refused_tactics(problem, error, run)
+    elif cause is causes.MISSING_PROFILE and not node:
+        _name_dynamic_inputs(problem, run)
+    elif cause is causes.UNSUPPORTED_TYPE and not node:
+        _name_refused_input(problem, later)
+    elif error.origin == "console" and not node and run.stopped_at:
+        problem.message += f" (while {run.stopped_at})"
+    return problem
+
+
+def silent_failure(run: Run) -> Problem:
+    during = f" while {run.stopped_at}" if run.stopped_at else ""
+    return Problem(
+        causes.UNKNOWN.code,
+        f"The run failed{during}, and the log holds no error message.",
+        "Errors go to standard error. Run it again with `2>&1` so that both streams are kept.",
+        [Evidence("The run's last line", line=run.last_line)],
+    )
+
+
+def _first_real(standing: list[ErrorMessage]) -> ErrorMessage:
+    real = [error for error in standing if not _SYMPTOM.search(error.text.partition("\n")[0])]
+    # A wrapper's complaint or a traceback counts only if we know it, or if the library said nothing.
+    telling = [error for error in real if error.origin == "tensorrt" or _is_known(error)]
+    if telling and telling[0].origin != "console":
+        return telling[0]
+    # With only symptoms left, a known one (an empty network, say) is still better than the crash that followed it.
+    known = [error for error in standing if error.origin == "tensorrt" and cause_of(error.text)]
+    return (known or telling or real or standing)[0]
+
+
+def _is_known(error: ErrorMessage) -> bool:
+    cause = cause_of(error.text)
+    return cause is not None and (error.origin == "tool" or _console_cause(cause) is cause)
+
+
+def _console_cause(cause: Cause) -> Cause:
+    """The patterns for the library's wording are too loose for a script's exceptions."""
+    certain = ("crash", "killed", "cancelled", "out-of-memory", "missing-library", "file-not-found")
+    return cause if cause.code in certain else causes.UNKNOWN
+
+
+def _may_be_parsing(error: ErrorMessage) -> bool:
+    return error.stage in ("setup", "parsing") and "IBuilder::" not in error.text
+
+
+def _names_node(error: ErrorMessage) -> bool:
+    return bool(_PARSED_NODE.search(error.text) or _REPORTED_NODE.search(error.text))
+
+
+def _node(error: ErrorMessage) -> tuple[str | None, str | None]:
+    """The node or layer that an error is about, and its operator."""
+    if unimplemented := _UNIMPLEMENTED.search(error.text):
+        return unimplemented[1], None
+    if error.layer_name:
+        return error.layer_name, error.layer_type
+    if reported := _REPORTED_NODE.search(error.text):
+        return reported[1] or None, reported[2]
+    if parsed := _PARSED_NODE.search(error.text):
+        return f"number {parsed[1]}" + (f' with output "{parsed[2]}"' if parsed[2] else ""), error.layer_type
+    if named := _NAMED_LAYER.search(error.text):
+        return next(filter(None, named.groups())), None
+    plugin = _PLUGIN_NAME.search(error.text)
+    return None, next(filter(None, plugin.groups())) if plugin else None
+
+
+def _cause(error: ErrorMessage, operator: str | None, parsing_node: bool) -> Cause:
+    # Without the header and source positions, since the names of nodes and source files would mislead.
+    text = _SOURCE_POSITION.sub("", error.text.partition("\n")[2] if _PARSED_NODE.search(error.text) else error.text)
+    if error.layer_name and len(error.layer_name) > 3:
+        text = text.replace(error.layer_name, "")
+    cause = cause_of(error.text if "Failed to open file" in text else text)
+    if error.origin == "console":
+        return _console_cause(cause) if cause else causes.UNKNOWN
+    if cause is causes.PLUGIN_NOT_FOUND and operator in STANDARD_OPERATORS:
+        return causes.UNSUPPORTED_OP
+    vague = cause is None or cause.code in ("cuda-error", "builder-internal-error")
+    if vague and (error.layer_type or "").startswith("Plugin"):
+        return causes.PLUGIN_FAILED
+    if vague and error.stage == "calibration":
+        return causes.CALIBRATION_FAILED
+    return cause or (causes.NODE_REJECTED if parsing_node else causes.UNKNOWN)
+
+
+def _reason(text: str) -> str:
+    """The part of an error that is written for people."""
+    if "In function" in text and "\n" in text:
+        text = text.rpartition("\n")[2]
+    if wrapped := _ERROR_CODE.search(text):
+        text = wrapped[1]
+    elif asserted := _ASSERTION_TEXT.search(text):
+        text = asserted[1] or asserted[2]
+    return shorten(re.sub(r"^\[\d+\] ", "", _SOURCE_POSITION.sub("", text)).strip(), 700)
+
+
+def _quote(error: ErrorMessage, subject: str | None) -> Evidence:
+    return Evidence(error.text, subject, error.line, error.column)
+
+
+def _name_missing_operators(
+    problem: Problem, cause: Cause, first: ErrorMessage, later: list[ErrorMessage], run: Run
+) -> None:
+    """The parser reports all unknown operators together, and its own words ("false") say nothing."""
+    node, operator = _node(first)
+    if not operator:
+        return
+    where = f", node {node}," if node else ""
+    if cause is causes.UNSUPPORTED_OP:
+        problem.message = f"Operator {operator}{where} is not supported by this builder."
+    else:
+        notice = next((one.text for one in run.notices if f"pluginName: {operator}," in one.text), "")
+        domain = notice.rpartition("pluginNamespace: ")[2]
+        named = f"{operator} (domain {domain})" if domain else operator
+        problem.message = f"Operator {named}{where} is not standard ONNX, and no plugin is registered for it."
+        if domain == "com.microsoft":
+            problem.hint = "This is an ONNX Runtime operator. Use the model as it was before ONNX Runtime optimised it."
+    others = {}
+    for error in later:
+        other_node, other_operator = _node(error)
+        missing = error is not first and _PARSED_NODE.search(error.text)
+        if missing and cause_of(error.text) in (causes.UNSUPPORTED_OP, causes.PLUGIN_NOT_FOUND):
+            others[f"{other_operator} (node {other_node})"] = _quote(error, other_node)
+    if others:
+        problem.message += f" Also missing: {some(list(others))}."
+        problem.evidence += list(others.values())[:_MAX_EVIDENCE]
+
+
+def _add_refused_tactics(problem: Problem, error: ErrorMessage, run: Run) -> None:
+    """The error itself gives no reason; that is in the tactics that were skipped just before."""
+    layer_name = _node(error)[0]
+    problem.message = f"No tactic can run layer {layer_name}." if layer_name else problem.message
+    refused: list[Candidate] = []
+    for candidate in reversed(run.candidates):
+        if candidate.layer_name not in ("", layer_name) or len(refused) == 3:
+            break
+        if candidate.skip_reason not in (None, "no-valid-tactics", "too-slow"):
+            refused.append(candidate)
+    if not refused:
+        return
+    last = refused[0]
+    if last.skip_reason == "workspace" and last.requested_bytes is not None:
+        why = f"it needs {size(last.requested_bytes)} of workspace, and the limit is {size(last.available_bytes or 0)}."
+        problem.hint = "Raise the limit with --memPoolSize=workspace:N, or leave it unset."
+    else:
+        why = _reason(last.detail or "")
+        if last.skip_reason == "device-memory":
+            problem.hint = "Check that --memPoolSize does not set a tiny workspace. " + causes.OUT_OF_MEMORY.hint
+        else:
+            problem.hint = "Change the layer so that it meets that condition, or try a newer TensorRT."
+    problem.message += f" The last tactic skipped before the error: {why}"
+    problem.evidence += [Evidence(one.detail or why, layer_name, one.line, one.column) for one in reversed(refused)]
+
+
+def _name_dynamic_inputs(problem: Problem, run: Run) -> None:
+    dynamic = [f"{tensor.name} {tensor.dims}" for tensor in run.inputs if -1 in tensor.dims]
+    if dynamic:
+        problem.message += f" Dynamic inputs: {some(dynamic)}."
+    elif run.inputs:
+        # No dimension is dynamic, so it is an input's value that sets a shape.
+        integers = [tensor.name for tensor in run.inputs if tensor.type in ("int32", "int64")]
+        problem.message += f" Inputs whose values may set a shape: {some(integers)}." if integers else ""
+
+
+def _name_refused_input(problem: Problem, errors: list[ErrorMessage]) -> None:
+    refused = [(match[1], error) for error in errors if (match := _REPORTED_INPUT.search(error.text))]
+    if refused:
+        reason = _reason(errors[0].text)
+        problem.message = f"The data type of input {some([name for name, _ in refused])} is not supported: {reason}"
+        problem.evidence += [_quote(error, name) for name, error in refused[:_MAX_EVIDENCE] if error is not errors[0]]
