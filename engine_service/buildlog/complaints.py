@@ -28,9 +28,10 @@ _TOOL_FAILURE = re.compile(
 _CRASH = re.compile(
     r"Segmentation fault|Aborted \(core dumped\)|^Aborted$|Floating point exception|Bus error|Illegal instruction"
     r"|^Killed$|: line \d+: +\d+ Killed|terminate called |^what\(\): |error while loading shared libraries: libnv"
+    r"|received signal SIG|Assertion `.{1,200}' failed"
 )
 _WORTH_A_LOOK = re.compile(r"rror|ERROR|ail|ault|bort|Kill|xcept|node|could|struction|termin|what|plan |Network|ONNX d")
-_EXCEPTION = re.compile(r"\b[A-Za-z_][\w.]{0,80}(?:Error|Exception|Interrupt|Fail)(?:: |$)")
+_EXCEPTION = re.compile(r"\b[A-Za-z_][\w.]{0,80}(?:[Ee]rror|Exception|Interrupt|Fail)(?:: |$)")
 _ENDS_ATTEMPT = re.compile(
     r"IBuilder::build|In node -?\d+ |Engine set up failed|Parsing model failed|Failed to parse onnx|"
     r"Could not find any implementation|Assertion engine\w* != nullptr|Network validation failed"
@@ -44,9 +45,11 @@ _LOADS = re.compile(
     r"(?i)deserializ\w* ?(?:the )?(?:cuda ?)?engine|engine deserial|engine plan file|Serialization (?:\(|assert|Error)"
 )
 _PARSED_NODE = re.compile(r"While parsing node number \d+ \[(\w+)")
-_DUMPED_NAME = re.compile(r'Node name: ?(.*)|name: "([^"]*)"(?: +op_type|$)')
+_DUMPED_NAME = re.compile(r'Node name: ?(.*)|name: "([^"]*)"(?: *op_type|$)')
 _NODE_DUMP = re.compile(r'--- (?:Begin|End) node ---|\.cpp:\d+: (?:input|output): "')
 _PARSER_SOURCE = re.compile(r"\S*ModelImporter\.cpp:\d+: (?=While|ERROR)")
+_JOINED_REASON = re.compile(r"(In function \w+:) ?(?=\[\d)")
+_WRAPPED_REASON = re.compile(r"Error Code \d+: [\w ]{1,30} \(")
 _VARIABLE_PART = re.compile(r"""'[^']*'|"[^"]*"|\(Unnamed Layer\* \d+\) \[[\w ]+\]\S*|(?<!\S)\S*[\d/]\S*""")
 
 
@@ -72,6 +75,8 @@ def error_opens_run(draft: Draft, message: Message) -> bool:
 
 def add_error(draft: Draft, message: Message) -> None:
     text = message.text[:_MAX_TEXT_CHARS]
+    if message.column:
+        text = _as_first_written(text)
     if not text or _continues_parser_error(draft, text):
         return
     close_error(draft)
@@ -91,12 +96,24 @@ def add_error(draft: Draft, message: Message) -> None:
     if text.startswith("Traceback (most"):
         draft.block = "traceback"
         if exceptions := list(_EXCEPTION.finditer(text)):
-            error.text, draft.block = text[exceptions[-1].start() :], None
+            error.text, draft.block = text[exceptions[-1].start() :][:300], None
     elif text.endswith(":"):
         draft.block = "reason"
     ends = message.prefix.fatal or error.origin == "console" or _ENDS_ATTEMPT.search(text) or _TOOL_FAILURE.search(text)
     if ends and draft.stage < Stage.BUILT:
         draft.gave_up = True
+
+
+def _as_first_written(text: str) -> str:
+    """Where line breaks were lost: restores the one before a parser's reason, and drops the output that followed."""
+    text = _JOINED_REASON.sub("\\1\n", text, count=1)
+    if wrapped := _WRAPPED_REASON.search(text):
+        depth = 1
+        for position in range(wrapped.end(), len(text)):
+            depth += (text[position] == "(") - (text[position] == ")")
+            if not depth:
+                return text[: position + 1]
+    return text
 
 
 def _origin(message: Message, text: str) -> str:

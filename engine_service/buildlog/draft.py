@@ -137,6 +137,8 @@ class Draft:
         if stage > self.stage:
             self.stage = stage
             self.node = None
+            if self.loading:
+                self.outlive_errors()  # An engine that would not load is being built again.
             self.loading = False
             if stage >= Stage.GENERATED:
                 self.tuning.contest = None

@@ -10,6 +10,9 @@ from engine_service.buildlog.report import ErrorMessage, LayerTuning, Memory, Ou
 from engine_service.buildlog.tactics import seconds_between
 
 _COSTS_ONE_TACTIC = re.compile(r"Skipping tactic|Tactic Device request")
+_LAYER_IN_ERROR = re.compile(r"\bI\w+Layer (\S+?):? |Error \((\S+): |failed\. (\S+) has no ")
+_HELPER_SUFFIX = re.compile(r"_(?:Output|Input)Layer\w*$")
+_OPERATION_IN_ERROR = re.compile(r"\b([A-Z]\w+) operation")
 
 
 def finish(draft: Draft) -> Run:
@@ -114,8 +117,10 @@ def _name_nodes(draft: Draft) -> None:
     for error in draft.run.errors:
         if error.layer_name or error.survived:
             continue
-        for word in re.findall(r"[^\s()\[\]{},]+", error.text)[:200]:
-            nodes = draft.origins.get(word) or draft.origins.get(word.rstrip(":."))
-            if nodes and nodes[0] in draft.operators:
-                error.layer_name, error.layer_type = nodes[0], draft.operators[nodes[0]]
-                break
+        named = ("".join(groups) for groups in _LAYER_IN_ERROR.findall(error.text))
+        nodes = [node for name in named for node in draft.origins.get(name) or [_HELPER_SUFFIX.sub("", name)]]
+        if operation := _OPERATION_IN_ERROR.search(error.text):
+            same_operator = [node for node, operator in draft.operators.items() if operator == operation[1]]
+            nodes += same_operator if len(same_operator) == 1 else []
+        if node := next((node for node in nodes if node and node in draft.operators), None):
+            error.layer_name, error.layer_type = node, draft.operators[node]

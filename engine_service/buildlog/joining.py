@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import starmap
 
 from engine_service.buildlog.draft import Contest, EngineDraft
 from engine_service.buildlog.report import Alternative, Candidate, Layer, Tensor
@@ -36,7 +37,7 @@ def decide(contest: Contest) -> None:
         contest.winner.won = True
 
 
-def join(layers: list[Layer], contests: list[Contest], engine: EngineDraft) -> None:
+def join(layers: list[Layer], contests: list[Contest], engine: EngineDraft, bindings: set[str]) -> None:
     by_layer: dict[str, list[Contest]] = defaultdict(list)
     by_tactic: dict[tuple[str, str | None], list[Contest]] = defaultdict(list)
     reformats: dict[tuple[str, str | None], list[Contest]] = defaultdict(list)
@@ -60,9 +61,17 @@ def join(layers: list[Layer], contests: list[Contest], engine: EngineDraft) -> N
         for layer in layers
         if (found := by_tactic.get((layer.name, layer.tactic_id)))
     }
-    for layer in [*layers, *reversed(layers), *layers]:
-        if options := possible.get(layer.index):
-            possible[layer.index] = _agreeing(layer, options, known)
+    for layer in layers:
+        # The network's own inputs and outputs are row-major unless the user asked otherwise.
+        if len(options := possible.get(layer.index, [])) > 1:
+            linear = _narrow(layer, options, lambda tensor, text: tensor.name not in bindings or _is_row_major(text))
+            possible[layer.index] = linear or options
+    unsettled = [layer for layer in layers if layer.index in possible]
+    for _ in range(3):
+        for layer in unsettled:
+            possible[layer.index] = _agreeing(layer, possible[layer.index], known)
+        # Each pass runs against the last, so that formats spread both up and down the network.
+        unsettled = [layer for layer in reversed(unsettled) if len(possible[layer.index]) > 1]
 
     chosen: set[Contest] = set()
     for layer in layers:
@@ -74,6 +83,9 @@ def join(layers: list[Layer], contests: list[Contest], engine: EngineDraft) -> N
                 _own(layer, [contest])
             chosen.add(contest)
             adopt(layer, contest, final=True)
+            layer.timing_ambiguous = any(
+                other is not contest and (other.formats != contest.formats or not other.formats) for other in options
+            )
     for contest in contests:
         if contest.winner and contest.region in chosen:
             contest.winner.final = True
@@ -112,24 +124,26 @@ def _sides(combination: str) -> tuple[list[str], list[str]]:
 
 def _pairs(layer: Layer, contest: Contest) -> list[tuple[Tensor, str]]:
     inputs, outputs = _sides(contest.formats)
-    return [
-        pair
-        for tensors, formats in ((layer.inputs, inputs), (layer.outputs, outputs))
-        if len(tensors) == len(formats)
-        for pair in zip(tensors, formats, strict=True)
-    ]
+    pairs = list(zip(layer.inputs, inputs, strict=True)) if len(layer.inputs) == len(inputs) else []
+    if len(layer.outputs) == len(outputs):
+        pairs += zip(layer.outputs, outputs, strict=True)
+    return pairs
 
 
 def _narrow(layer: Layer, contests: list[Contest], fits: Callable[[Tensor, str], bool]) -> list[Contest]:
-    return [contest for contest in contests if all(fits(*pair) for pair in _pairs(layer, contest))]
+    return [contest for contest in contests if all(starmap(fits, _pairs(layer, contest)))]
 
 
 def _fitting(layer: Layer, contests: list[Contest]) -> list[Contest]:
     """A timing in another data type is never this layer's; the layout is weaker evidence, and only breaks ties."""
-    contests = _narrow(layer, contests, lambda tensor, text: tensor.type in (None, data_type(text.partition("(")[0])))
+    contests = _narrow(layer, contests, _has_type)
     if len(contests) > 1:
         contests = _narrow(layer, contests, _has_layout) or contests
     return contests
+
+
+def _has_type(tensor: Tensor, text: str) -> bool:
+    return tensor.type is None or tensor.type == data_type(text.partition("(")[0])
 
 
 def _has_layout(tensor: Tensor, text: str) -> bool:
@@ -137,6 +151,8 @@ def _has_layout(tensor: Tensor, text: str) -> bool:
         return True
     if width := _DESCRIBED_WIDTH.search(tensor.format):
         return vector_width(text) == (_WIDTH_WORDS.get(width[3]) or int(width[1] or width[2]))
+    if tensor.format == "scalar":
+        return ":" not in text
     return _is_row_major(text) if "linear" in tensor.format else True
 
 

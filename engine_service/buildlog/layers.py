@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from engine_service.buildlog.draft import Contest, Draft, EngineDraft, Stage
 from engine_service.buildlog.joining import adopt, decide, join
-from engine_service.buildlog.report import Layer, Run
+from engine_service.buildlog.report import Candidate, Layer, Run
 from engine_service.buildlog.values import data_type
 
 _PROFILE = re.compile(r" \[profile (\d{1,4})\]", re.ASCII)
@@ -23,7 +23,7 @@ def finish_layers(draft: Draft, engine: EngineDraft) -> None:
         decide(contest)
     run.layers = _listed(draft)
     if run.layers:
-        join(run.layers, contests, engine)
+        join(run.layers, contests, engine, {tensor.name for tensor in run.inputs + run.outputs})
     else:
         run.layers = _inferred(draft, engine)
     _name_kernels(draft)
@@ -102,6 +102,7 @@ def _inferred(draft: Draft, engine: EngineDraft) -> list[Layer]:
             winner, contest = min(decided, key=lambda pair: pair[0].time_ms or 0.0)
             # Among several format combinations the fastest is only the likeliest.
             adopt(layer, contest, final=len(decided) == 1 and draft.stage >= Stage.GENERATED)
+            layer.timing_ambiguous = len(decided) > 1
             layer.tactic_id, layer.line, layer.column = winner.tactic_id, winner.line, winner.column
             if not draft.tuning.numbered_runners:
                 layer.type = layer.type or winner.runner
@@ -112,7 +113,8 @@ def _name_kernels(draft: Draft) -> None:
     """A kernel is often named once, while other layers use it straight from the timing cache."""
     run, by_layer = draft.run, draft.tuning.kernels
     by_id = {tactic: kernel for (_, tactic), kernel in by_layer.items()}
-    for row in (*run.candidates, *run.layers):
+    rows: list[Candidate | Layer] = [*run.candidates, *run.layers]
+    for row in rows:
         if row.tactic_name and row.tactic_id:
             by_id[row.tactic_id] = row.tactic_name
     by_hash: dict[str | None, str] = {tactic: kernel for tactic, kernel in by_id.items() if tactic >= _FIRST_HASH}

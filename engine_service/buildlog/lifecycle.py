@@ -4,6 +4,7 @@ import re
 
 from engine_service.buildlog.draft import Draft, EngineDraft, Stage, TuningState
 from engine_service.buildlog.messages import Message
+from engine_service.buildlog.options import read_joined_options
 from engine_service.buildlog.report import Phase
 from engine_service.buildlog.rules import Match, Rules
 from engine_service.buildlog.values import INTEGER, MIB, NUMBER, byte_count
@@ -153,8 +154,8 @@ def _phase(draft: Draft, match: Match, message: Message) -> None:
         draft.outlive_errors()
 
 
-@RULES.starting(("Start parsing network model", "Trying to create engine from model files"))
-@RULES.starting("cache file not found, profiling network", opens=after_generation)
+@RULES.starting("Start parsing network model")
+@RULES.starting(("cache file not found, profiling", "Trying to create engine from model"), opens=after_generation)
 def _start_parsing(draft: Draft, match: Match, message: Message) -> None:
     draft.reach(Stage.PARSING)
 
@@ -165,6 +166,7 @@ def _start_building(draft: Draft, match: Match, message: Message) -> None:
     draft.reach(Stage.OPTIMIZING)
     if match[1].startswith("Building"):
         draft.run.tool, draft.block = "polygraphy", "configuration"
+        read_joined_options(draft, message.text[match.end() :])
 
 
 @RULES.starting(("Local timing cache in use", "Global timing cache in use"), opens=after_build)
@@ -249,9 +251,7 @@ def _memory_use(draft: Draft, match: Match, message: Message) -> None:
     if match[2].startswith(("TensorRT-managed allocation in building engine", "Builder end")):
         if not draft.gave_up:
             draft.reach(Stage.BUILT)
-    elif match[2].startswith(("TensorRT-managed allocation in engine deserial", "deserializeCudaEngine end")):
-        _loaded(draft, match, message)
-    elif match[2].startswith("TensorRT-managed allocation in IExecutionContext") and draft.loading:
+    elif re.search("in engine deserial|deserializeCudaEngine end|in IExecutionContext", match[2]):
         _loaded(draft, match, message)
 
 

@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise
 
-from engine_service.buildlog.prefixes import CARRIER, NO_PREFIX, Prefix, find_prefixes, split_homemade_prefix
+from engine_service.buildlog.prefixes import CARRIER, NO_PREFIX, Prefix, Span, find_prefixes, split_homemade_prefix
 
 MAX_MESSAGE_CHARS = 1 << 17
 
@@ -23,7 +23,7 @@ _LINE_OPENERS = [
         (", IOMode: ", r"Name: (?=[^,]{0,500}, IOMode: )"),
         ("Bindings:", r"Bindings:"),
         ("I/O Tensors:", r"I/O Tensors:"),
-        (" out of ", r"\*{15} Autotuning (?<!\] \*{15} Autotuning )(?<!: \*{15} Autotuning )"),
+        (" out of ", r"\*{15} Autotuning "),
         ("Input filename:", r"Input filename:"),
         ("Traceback (most", r"Traceback \(most"),
         ("In node ", r"In node \d+ (?:\(|with name)"),
@@ -32,9 +32,18 @@ _LINE_OPENERS = [
         ("Segmentation fault", r"Segmentation fault"),
         ("Aborted (core", r"Aborted \(core"),
         ("terminate called", r"terminate called"),
+        ("INFO:", r"INFO:[\w.]+:"),
+        ("WARNING:", r"WARNING:[\w.]+:"),
+        ("ERROR:", r"ERROR:[\w.]+:"),
         ("Killed", r"Killed\s*$"),
     ]
 ]
+_ANY_OPENER = re.compile("|".join(re.escape(words) for words, _ in _LINE_OPENERS)).search
+_MAY_HOLD_PREFIX = re.compile(r"\[(?:[VIWEFX!]\]|T(?:RT|ensorRT|orch-)|\d\d/|GIE|UID|.:onnx)").search
+_FREQUENT = (
+    "Tactic", "Fastest ", "-------", "*******", ">>>>>>>", "After ", "Fusing ", "Layer: ", "Block ", "Registering ",
+    "Searching ", "Importing ",
+)  # fmt: skip
 
 
 @dataclass(slots=True)
@@ -47,35 +56,41 @@ class Message:
 
 
 def read_messages(texts: Iterable[str]) -> Iterator[Message]:
+    return chain.from_iterable(_batches(texts))
+
+
+def _batches(texts: Iterable[str]) -> Iterator[list[Message]]:
     splitter = _LineSplitter()
     number = 0
     unfinished = ""
     consumed_chars = 0  # of the unfinished line, where it is too long to hold
-    lead, prefix = "\n", NO_PREFIX
+    lead, lead_chars, prefix = "\n", 1, NO_PREFIX
     for text in chain(texts, ["\n"]):
         text = unfinished + text
-        if "\x1b" in text or "#033" in text or "\u241b" in text:
+        if "\x1b" in text or "\u241b" in text or ("#" in text and "#033" in text):
             text = _COLOUR.sub("", text)
         lines = text.split("\n")
         unfinished = lines.pop()
+        batch: list[Message] = []
         for line in lines:
             number += 1
             # Most lines repeat the prefix of the one before, down to the second.
-            if line.startswith(lead) and not consumed_chars:
-                body = line[len(lead) :]
-                if "] " not in body and "\r" not in body and "&&&&" not in body and "]:" not in body:
-                    yield Message(body.strip(), prefix, number)
+            if line.startswith(lead):
+                body = line[lead_chars:]
+                if ("[" not in body or not _MAY_HOLD_PREFIX(body)) and "\r" not in body and "&" not in body:
+                    batch.append(Message(body.strip(), prefix, number))
                     continue
             if line or consumed_chars:
-                yield from splitter.split(line, number, consumed_chars)
-                lead, prefix, consumed_chars = splitter.lead, splitter.prefix, 0
+                batch += splitter.split(line, number, consumed_chars)
+                lead, lead_chars, prefix, consumed_chars = splitter.lead, len(splitter.lead), splitter.prefix, 0
             else:
-                yield Message("", NO_PREFIX, number)
+                batch.append(Message("", NO_PREFIX, number))
         if len(unfinished) > MAX_MESSAGE_CHARS:
             cut = _last_message_start(unfinished)
-            yield from splitter.split(unfinished[:cut], number + 1, consumed_chars, unbroken=True)
-            unfinished = unfinished[cut:]
+            batch += splitter.split(unfinished[:cut], number + 1, consumed_chars, unbroken=True)
+            unfinished, lead = unfinished[cut:], "\n"
             consumed_chars += cut
+        yield batch
 
 
 def _last_message_start(text: str) -> int:
@@ -87,11 +102,15 @@ def _last_message_start(text: str) -> int:
         starts = [start for start, _, _ in find_prefixes(tail)][1:] or _opener_positions(tail)[1:]
         if starts:
             return offset + starts[-2 if len(starts) > 1 else -1]
-    return len(text) - min(256, MAX_MESSAGE_CHARS // 2)
+    return len(text) - 256
 
 
 def _opener_positions(text: str) -> list[int]:
-    return sorted(match.start() for words, opener in _LINE_OPENERS if words in text for match in opener.finditer(text))
+    if len(text) < 200 and not _ANY_OPENER(text):
+        return []
+    return sorted(
+        [match.start() for words, opener in _LINE_OPENERS if words in text for match in opener.finditer(text)]
+    )
 
 
 class _LineSplitter:
@@ -103,48 +122,53 @@ class _LineSplitter:
         self.prefix = NO_PREFIX
         self._carrier_shape = ""
 
-    def split(self, line: str, number: int, offset: int, *, unbroken: bool = False) -> Iterator[Message]:
+    def split(self, line: str, number: int, offset: int, *, unbroken: bool = False) -> list[Message]:
         if line.startswith(_DOCKER_JSON):
             line = _unwrap_docker_json(line)
         if "\r" in line:
+            messages = []
             for part in line.split("\r"):
-                if part:
-                    yield from self.split(part, number, offset, unbroken=unbroken)
+                messages += self.split(part, number, offset, unbroken=unbroken) if part else []
                 offset += len(part) + 1
-            return
+            return messages
         spans = find_prefixes(line)
-        if unbroken or offset or len(spans) > 1 or ("&&&& " in line and spans):
-            yield from self._split_unbroken(line, spans, number, offset)
-        elif not spans:
-            yield self._unprefixed(line, number, None)
-        else:
-            start, end, prefix = spans[0]
-            self._carrier_shape = line[:start].translate(_MASK_DIGITS) if start < 200 else ""
-            if start and not CARRIER.fullmatch(line, 0, start) and line[:start].strip():
-                yield self._unprefixed(line[:start], number, None, learned=False)
-            elif prefix.tool != "triton":
-                self.lead, self.prefix = line[:end], prefix
-            yield Message(_unquote(line[end:].strip(), prefix), prefix, number)
+        if unbroken or offset or len(spans) > 1 or line.find("&&&& ", 1) > 0:
+            return self._split_unbroken(line, spans, number, offset)
+        if not spans:
+            return [self._unprefixed(line, number, None)]
+        start, end, prefix = spans[0]
+        # What precedes a prefix may be a carrier's own prefix, a progress bar, or a line that lost its break.
+        if start and not CARRIER.fullmatch(line, 0, start) and _opener_positions(line[:start]):
+            return self._split_unbroken(line, spans, number, offset)
+        self._carrier_shape = line[:start].translate(_MASK_DIGITS) if start < 200 else ""
+        if prefix.tool != "triton":
+            self.lead, self.prefix = line[:end], prefix
+        return [Message(_unquote(line[end:].strip(), prefix), prefix, number)]
 
-    def _split_unbroken(
-        self, line: str, spans: list[tuple[int, int, Prefix]], number: int, offset: int
-    ) -> Iterator[Message]:
-        text_starts = {end for _, end, _ in spans}
-        openers = [(start, start, NO_PREFIX) for start in _opener_positions(line) if start not in text_starts]
-        if openers:
-            spans = sorted(spans + openers, key=lambda span: span[0])
+    def _split_unbroken(self, line: str, spans: list[Span], number: int, offset: int) -> list[Message]:
+        messages = []
         start, end, prefix = 0, 0, NO_PREFIX
-        for following in chain(spans, [(len(line), 0, NO_PREFIX)]):
-            if text := line[end : following[0]].strip():
-                if prefix is NO_PREFIX:
-                    yield self._unprefixed(text, number, offset + start + 1)
-                else:
-                    yield Message(_unquote(text, prefix) if prefix.tool else text, prefix, number, offset + start + 1)
+        line_chars = len(line)
+        for following in chain(spans, [(line_chars, 0, NO_PREFIX)]):
+            text = line[end : following[0]]
+            # Nothing interrupts the builder's most frequent messages, short of the end of the run.
+            if text.startswith(_FREQUENT) and "&" not in text and following[0] < line_chars and prefix.level == "V":
+                messages.append(Message(text.rstrip(), prefix, number, offset + start + 1))
+            else:
+                cuts = [0, *filter(None, _opener_positions(text)), len(text)]
+                for cut, next_cut in pairwise(cuts):
+                    if not (piece := text[cut:next_cut].strip()):
+                        continue
+                    if cut or prefix is NO_PREFIX:
+                        messages.append(self._unprefixed(piece, number, offset + end + cut + 1))
+                    else:
+                        messages.append(Message(_unquote(piece, prefix), prefix, number, offset + start + 1))
             start, end, prefix = following
+        return messages
 
-    def _unprefixed(self, text: str, number: int, column: int | None, *, learned: bool = True) -> Message:
+    def _unprefixed(self, text: str, number: int, column: int | None) -> Message:
         shape = self._carrier_shape
-        if learned and shape and text[: len(shape)].translate(_MASK_DIGITS).ljust(len(shape)) == shape:
+        if shape and text[: len(shape)].translate(_MASK_DIGITS).ljust(len(shape)) == shape:
             text = text[len(shape) :]
         elif carrier := CARRIER.match(text):
             text = text[carrier.end() :]

@@ -19,6 +19,7 @@ _MODEL_FIELDS = {
 }
 _ONNX_LAYER = re.compile(r"\[ONNX Layer: ((?:[^\[\]]|\[[^\[\]]*\])+)\]")
 _NODE_OUTPUT = re.compile(r"\[([^\[]+?) -> \(([-\d, ]*)\)(?:\[(\w+)\])?\]", re.ASCII)
+_BINDING_ROW = re.compile(r"\d+ +(INPUT|OUTPUT) +k(\w+) +(\S+)(?: +([\dx]+))?")
 _LAYER_TYPE = re.compile(r"([A-Z][A-Z_0-9]+): ")
 _FALLBACK_NOTICE = re.compile(r"Switching|falling back to GPU|Splitting DLA subgraph")
 
@@ -81,6 +82,20 @@ def _input(draft: Draft, match: Match, message: Message) -> None:
 def _binding(draft: Draft, match: Match, message: Message) -> None:
     tensors = draft.run.inputs if "input" in match[1].lower() else draft.run.outputs
     add_tensor(tensors, Tensor(match[2], dimensions(match[3]), data_type(match[4] or "")))
+
+
+@RULES.starting(("[Implicit Engine Info]", "[FullDims Engine Info]"))
+def _bindings_heading(draft: Draft, match: Match, message: Message) -> None:
+    draft.block, draft.loaded = "bindings", True
+
+
+def read_binding_row(draft: Draft, message: Message) -> bool:
+    """Reads a row of DeepStream's "layers num" table, which lists tensors; False once it has ended."""
+    row = _BINDING_ROW.match(message.text)
+    if row:
+        tensors = draft.run.inputs if row[1] == "INPUT" else draft.run.outputs
+        add_tensor(tensors, Tensor(row[3], dimensions(row[4] or ""), data_type(row[2])))
+    return bool(row)
 
 
 @RULES.starting(("Parsing node: ", "Static check for parsing node: "), r"(.*?) ?\[(\w+)\]$")

@@ -38,14 +38,24 @@ def read_option(draft: Draft, message: Message) -> bool:
         match = _POLYGRAPHY_OPTION.match(message.text)
     if not match or match[1] in ("Selected Device", "TensorRT version"):
         return False
-    name, value = match[1], match[2][:2000]
-    options = draft.run.options
+    _set_option(draft, match[1], match[2])
+    return True
+
+
+def read_joined_options(draft: Draft, text: str) -> None:
+    """Polygraphy's table where line breaks were lost, and only the indentation parts its rows."""
+    for row in re.split(r"(?<=\S) {2,}(?=[A-Z])", text):
+        if match := _POLYGRAPHY_OPTION.match(row):
+            _set_option(draft, match[1], match[2])
+
+
+def _set_option(draft: Draft, name: str, value: str) -> None:
+    options, value = draft.run.options, value[:2000]
     if value and len(options) < _MAX_OPTIONS:
         # Shapes take a line for each input.
         options[name] = f"{options[name]}, {value}"[:2000] if "shape" in name and name in options else value
     if workspace := _WORKSPACE_MIB.search(f"{name}: {value}"):
         draft.run.memory.workspace_limit_bytes = byte_count(workspace[1], MIB)
-    return True
 
 
 @RULES.starting("TensorRT: building ", r"(\w+) engine")

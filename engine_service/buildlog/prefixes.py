@@ -20,13 +20,14 @@ class Prefix:
 
 
 NO_PREFIX = Prefix(foreign=True)
+Span = tuple[int, int, Prefix]
 
 _STAMP = r"\d\d/\d\d/\d{4}-\d\d:\d\d:\d\d"
 # Every branch starts with "[", which lets the regex engine skip through a long line.
 BRACKETED = re.compile(
     rf"""\[(?:
         (?:{_STAMP}\]\ \[)? (?: [VIWEFX!]\](?:\ \[TRT\])? | (?:TRT|engine-service)\]\ \[[VIWEF]\] )
-      | TensorRT\]\ (?:VERBOSE|INFO|WARNING|ERROR|INTERNAL_ERROR):
+      | (?:TensorRT|TRT)\]\ (?:VERBOSE|INFO|WARNING|ERROR|INTERNAL_ERROR):
       | (?:TRT|GIE|{_STAMP})\]
     )(?:\ |$|(?=\[))""",
     re.VERBOSE | re.ASCII,
@@ -51,7 +52,6 @@ _WRAPPERS = [
         ("DefaultLogger", r"[IWE] \S{1,99}trt_logger\.cc:\d+\] DefaultLogger ", "tf-trt", True),
     ]
 ]
-_ANY_WRAPPER = re.compile("|".join(sorted({re.escape(sign) for sign, *_ in _WRAPPERS})))
 
 _LEVEL = re.compile(
     r"\[([VIWEFX!])[\]:]|^([IWEF])[\d ]|\b(VERB|DEBUG|GRAPH|INFO|Info|WARN|Warn|ERROR|Error|CRIT|BUG|INTE)"
@@ -78,11 +78,11 @@ CARRIER = re.compile(
 )
 
 
-def find_prefixes(text: str) -> list[tuple[int, int, Prefix]]:
+def find_prefixes(text: str) -> list[Span]:
     """Start, end and meaning of each logger prefix in a line; there are many where line breaks were lost."""
     found = [(match.start(), match.end(), _bracketed(match[0])) for match in BRACKETED.finditer(text)]
-    # For a short line one search is cheaper than ten; for a long one, substring tests win.
-    if len(text) < 100 and not _ANY_WRAPPER.search(text):
+    # The usual line: one prefix at its start, and no room for a wrapper's.
+    if found and not found[0][0] and len(found) == 1 and "]:" not in text and len(text) < 400:
         return found
     wrapped = [
         (match.start(), match.end(), _wrapped(match[0], tool, library))
@@ -92,7 +92,7 @@ def find_prefixes(text: str) -> list[tuple[int, int, Prefix]]:
     ]
     if not wrapped:
         return found
-    apart: list[tuple[int, int, Prefix]] = []
+    apart: list[Span] = []
     for span in sorted(found + wrapped, key=lambda span: (span[0], -span[1])):
         if not apart or span[0] >= apart[-1][1]:
             apart.append(span)

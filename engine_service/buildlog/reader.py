@@ -21,7 +21,11 @@ _BY_START: dict[str, list[Rule]] = defaultdict(list)
 for _key, _rule in chain.from_iterable(section.RULES.by_start for section in _SECTIONS):
     _BY_START[_key].append(_rule)
 
+_FREQUENT_RULES = {key: rules[0] for key, rules in _BY_START.items() if key in dict(tactics.RULES.by_start)}
+_ROUTINE = ("Fastest Tactic: ", "Searching for input", "Registering tensor: ", "=============== Computing ")
+
 _BLOCK_READERS = {
+    "bindings": network.read_binding_row,
     "options": options.read_option,
     "configuration": options.read_option,
     "names": listing.read_layer_name,
@@ -50,13 +54,24 @@ class _Reader:
     def __init__(self) -> None:
         self._runs: list[Run] = []
         self._draft = Draft()
+        self._stamp: str | None = None
         self._device: str | None = None
         """Ultralytics names it before the export begins."""
 
     def read(self, messages: Iterable[Message]) -> list[Run]:
-        rules_for = _BY_START.get
-        draft, last_prefix = self._draft, None
+        rules_for, frequent_rule = _BY_START.get, _FREQUENT_RULES.get
+        draft = self._draft
+        last_prefix: Prefix | None = None  # of the last verbose message, if that was in this run
         for message in messages:
+            # Nine messages in ten are the tuner's, and need none of the care below.
+            if message.prefix is last_prefix and not draft.block and len(text := message.text) < _MAX_MATCHED_CHARS:
+                if text.startswith(_ROUTINE):
+                    draft.run.last_line = message.line
+                    continue
+                if (likely := frequent_rule(text[:KEY_CHARS])) and (match := likely.match(text)):
+                    likely.read(draft, match, message)
+                    draft.run.last_line = message.line
+                    continue
             if draft.block:
                 if _BLOCK_READERS[draft.block](draft, message):
                     draft.run.last_line = message.line
@@ -71,7 +86,7 @@ class _Reader:
             level = prefix.level
             if level != "V" and level != "I" and self._is_error(message):
                 if complaints.error_opens_run(draft, message):
-                    draft = self._next_run()
+                    draft, last_prefix = self._next_run(), None
                 complaints.add_error(draft, message)
                 level, known = "E", known or draft.proven
 
@@ -85,9 +100,13 @@ class _Reader:
                         break
             if match and (rule.proof or draft.proven or known or prefix.tool == "engine-service"):
                 if rule.opens and rule.opens(draft, message):
+                    if draft.loading and not draft.verdict:
+                        draft.outlive_errors()  # A stale engine of the next model, which is now being rebuilt.
                     draft, last_prefix = self._next_run(), None
                 rule.read(draft, match, message)
                 known = True
+                if draft.stage == Stage.BUILT and not draft.built_at:
+                    draft.built_at = prefix.stamp or self._stamp
             elif not known and text.startswith(("Ultralytics ", "YOLOv")):
                 device = _ULTRALYTICS_DEVICE.search(text)
                 self._device = device[1] if device else None
@@ -97,7 +116,7 @@ class _Reader:
             if known:
                 if prefix is not last_prefix or not draft.proven:
                     self._note_source(prefix, message.line)
-                    last_prefix = prefix
+                    last_prefix = prefix if prefix.level == "V" else None
                 draft.run.last_line = message.line
             elif draft.proven and not prefix.foreign and not draft.verdict:
                 draft.run.last_line = message.line
@@ -114,6 +133,7 @@ class _Reader:
         draft, run = self._draft, self._draft.run
         draft.proven = True
         run.first_line = run.first_line or line
+        self._stamp = prefix.stamp or self._stamp
         run.started_at = run.started_at or prefix.stamp
         if prefix.tool and (not run.tool or run.tool == "jetson-inference"):
             run.tool = prefix.tool
@@ -121,8 +141,6 @@ class _Reader:
             run.verbose = True
         if run.tool == "ultralytics":
             run.device = run.device or self._device
-        if prefix.stamp and draft.stage < Stage.BUILT:
-            draft.built_at = prefix.stamp
 
     def _next_run(self) -> Draft:
         if self._draft.proven:

@@ -17,7 +17,7 @@ class Tensor:
     type: str | None = None
     """fp32, fp16, bf16, fp8, int8, int32, int64, bool and so on."""
     format: str | None = None
-    """`vectorised-N`, or the inspector's own description."""
+    """`scalar`, `vectorised-N`, or the inspector's own description."""
 
 
 @dataclass(slots=True)
@@ -83,6 +83,8 @@ class Layer:
     formats: str | None = None
     """The format combination whose timing `time_ms` is."""
     time_ms: float | None = None
+    timing_ambiguous: bool = False
+    """Several format combinations fit all that the log shows of this layer, and `time_ms` is the fastest one's."""
     profile_time_ms: float | None = None
     runner_up: Alternative | None = None
     margin_percent: float | None = None

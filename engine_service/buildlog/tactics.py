@@ -3,6 +3,7 @@
 import re
 import sys
 from datetime import datetime
+from functools import lru_cache
 
 from engine_service.buildlog.draft import Contest, Draft, Stage
 from engine_service.buildlog.messages import Message
@@ -63,9 +64,9 @@ def _skip(draft: Draft, message: Message, tactic: str | None, reason: str) -> Ca
 )
 def _timing(draft: Draft, match: Match, message: Message) -> None:
     _, kernel, tactic, time_ms = match.groups()
-    candidate = _add(draft, message, tactic_id(tactic), "timed", float(time_ms) if time_ms else None)
     if kernel:
-        candidate.tactic_name = sys.intern(kernel)
+        draft.tuning.next_kernel = (None, sys.intern(kernel))
+    _add(draft, message, tactic_id(tactic), "timed", float(time_ms) if time_ms else None)
     draft.run.counts.tactic_timings += 1
 
 
@@ -75,6 +76,7 @@ def _format_combination(draft: Draft, match: Match, message: Message) -> None:
     tuning.formats, tuning.contest = sys.intern(match[2].rstrip()), None
 
 
+@lru_cache(maxsize=256)
 def _split_runner(text: str) -> tuple[str, str | None]:
     """`NAME (RUNNER)`, where the name may hold parentheses too."""
     start = text.rfind("(")

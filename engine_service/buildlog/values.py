@@ -54,13 +54,21 @@ def listed_tensors(text: str) -> list[Tensor]:
     tensors = []
     start = 0
     for match in _TENSOR_SUFFIX.finditer(text):
-        dims = match[2] or match[4] or ""
-        width = vector_width(dims)
-        name = text[start : match.start()].removeprefix(",").strip()
-        layout = f"vectorised-{width}" if width > 1 else None
-        tensors.append(Tensor(name, dimensions(dims), data_type(match[1] or match[3]), layout))
+        dims, element, layout = _described(*match.groups())
+        tensors.append(Tensor(text[start : match.start()].removeprefix(",").strip(), list(dims), element, layout))
         start = match.end()
     return tensors
+
+
+@lru_cache(maxsize=1024)
+def _described(
+    old_type: str | None, old_dims: str | None, new_type: str | None, new_dims: str | None
+) -> tuple[list[int], str | None, str | None]:
+    dims = old_dims or new_dims or ""
+    width = vector_width(dims)
+    # Only the newer notation marks vectors, so only there does a missing mark mean something.
+    layout = f"vectorised-{width}" if width > 1 else "scalar" if new_type else None
+    return dimensions(dims), data_type(old_type or new_type or ""), layout
 
 
 def split_formats(combination: str) -> tuple[list[str], list[str]]:

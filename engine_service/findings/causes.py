@@ -48,7 +48,8 @@ OUT_OF_MEMORY = Cause(
     "Memory ran out",
     "Free the GPU of other work, lower the workspace limit, shrink the profile's largest shapes, or use FP16. "
     "On Jetson, where the CPU and GPU share memory, close the desktop and add swap.",
-    r"(?i)out ?of ?memory|bad_alloc|_ALLOC_FAILED|MemoryAllocation|GPU memory .{0,40}could not be allocated|MemoryError",
+    r"(?i)out ?of ?memory|bad_alloc|_ALLOC_FAILED|MemoryAllocation"
+    r"|GPU memory .{0,40}could not be allocated|MemoryError",
 )
 MISSING_PROFILE = Cause(
     "missing-profile",
@@ -59,7 +60,7 @@ MISSING_PROFILE = Cause(
 )
 UNSUPPORTED_TYPE = Cause(
     "unsupported-type",
-    "A data type is not supported here",
+    "A data type is not supported",
     "Cast the tensor to a type the builder takes (float32, float16, int32, int64 or bool) before it is used. "
     "UINT8 must go straight into a Cast, and FP8, FP4 and INT4 must be next to quantise or dequantise nodes.",
     r"(?i)convert ONNX dat[ae] type|Unsupported (?:ONNX |input )?(?:data ?)?type|has type \w+ but must have type"
@@ -78,11 +79,12 @@ CRASH = Cause(
     "The process crashed",
     "Check the model with onnx.checker (full_check=True), try a newer TensorRT, and cut the model down to the "
     "failing node with `polygraphy debug reduce`.",
-    r"Segmentation fault|Aborted|Floating point exception|Bus error|Illegal instruction|terminate called",
+    r"Segmentation fault|Aborted|Floating point exception|Bus error|Illegal instruction|terminate called"
+    r"|received signal SIG|Assertion `",
 )
 NODE_REJECTED = Cause(
     "node-rejected",
-    "The ONNX parser rejected a node",
+    "The ONNX parser stopped",
     "Check the node's inputs and attributes against the message, fold constants (`polygraphy surgeon sanitize "
     "--fold-constants`), or export it in another form.",
 )
@@ -207,7 +209,8 @@ CAUSES = (
         "An input must be a constant",
         "Fold constants (`polygraphy surgeon sanitize --fold-constants`) so that the value is an initializer, or "
         "fix it at export.",
-        r"must resolve to a build-time constant|(?:be|as|not) an initializer|is_weights\(\)|must be a (?:build.time )?constant",
+        r"must resolve to a build-time constant|(?:be|as|not) an initializer|is_weights\(\)"
+        r"|must be a (?:build.time )?constant",
     ),
     Cause(
         "unsupported-quantization",
@@ -219,13 +222,14 @@ CAUSES = (
     UNSUPPORTED_TYPE,
     Cause(
         "type-mismatch",
-        "A node's inputs differ in type",
+        "Input types differ",
         "Insert a Cast so that they agree; mixed types usually come from a partial precision conversion.",
-        r"must (?:all )?(?:be of the|have(?: the)?) same (?:input )?type|incompatible types|types? must (?:match|be the same)",
+        r"must (?:all )?(?:be of the|have(?: the)?) same (?:input )?type|incompatible types"
+        r"|types? must (?:match|be the same)",
     ),
     Cause(
         "operator-limit",
-        "A node exceeds a limit of the builder",
+        "A limit of the builder is exceeded",
         "Bring the value within the limit, or run that step outside the engine.",
         r"exceeds the maximum|(?:more|mode) than \d+ (?:outputs|dimensions)|nodes with one output",
     ),
@@ -237,7 +241,7 @@ CAUSES = (
     ),
     Cause(
         "unsupported-attribute",
-        "A node uses an option that the builder does not support",
+        "The builder does not support an option used",
         "Export the node without that option, or run that step outside the engine.",
         r"(?i)(?:is|are) (?:currently )?not supported|does(?: not|n't) support|only supports?|only .{0,60} supported"
         r"|must be one of|Unsupported \w+ (?:type|mode)|cannot be used together|is_decomposable",

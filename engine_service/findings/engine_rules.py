@@ -33,7 +33,8 @@ def _skip_evidence(skipped: list[Candidate]) -> list[Evidence]:
 def workspace_too_small(run: Run) -> Finding | None:
     hint = "Raise the limit (--memPoolSize=workspace:N; --workspace before 8.4) and compare; they may not be faster."
     if skipped := _skips(run, "workspace"):
-        largest_bytes, limit_bytes = skipped[0].requested_bytes or 0, skipped[0].available_bytes or 0
+        largest_bytes = skipped[0].requested_bytes or 0
+        limit_bytes = run.memory.workspace_limit_bytes or skipped[0].available_bytes or 0
         return Finding(
             "workspace-too-small",
             # A few tactics ask for more than any GPU has, so a generous limit is no fault.
@@ -110,7 +111,7 @@ def precision_fallback(run: Run) -> Finding | None:
 
 
 def _time_ms(layer: Layer) -> float:
-    return layer.profile_time_ms or layer.time_ms or 0.0
+    return layer.profile_time_ms or (0.0 if layer.timing_ambiguous else layer.time_ms or 0.0)
 
 
 def reformat_heavy(run: Run) -> Finding | None:
@@ -199,7 +200,8 @@ def enqueue_bound(run: Run) -> Finding | None:
     return Finding(
         "enqueue-bound",
         "warning",
-        f"Enqueueing takes {enqueue.median_ms:.4g} ms of a {compute_ms:.4g} ms inference, so the host limits throughput.",
+        f"Enqueueing takes {enqueue.median_ms:.4g} ms of a {compute_ms:.4g} ms inference, "
+        "so the host limits throughput.",
         hint,
         [Evidence(f"Median enqueue time {enqueue.median_ms} ms", None, enqueue.line, enqueue.column)],
     )

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from engine_service.buildlog.report import ErrorMessage, Run
 from engine_service.errors import Evidence, Finding, Severity
@@ -13,6 +14,12 @@ _SOURCE_POSITION = re.compile(r" In [\w~()]+ at \S+:\d+|^\S+\.cpp:\d+: |^\(forei
 _HARMLESS_ERROR = re.compile(r"Skipping tactic|Tactic Device request|OutOfMemory|Cannot find plugin|cudaError 35")
 
 
+@lru_cache(maxsize=1024)
+def _fits(pattern: str, text: str) -> bool:
+    """Cached, since a file of many runs repeats the same warnings in each."""
+    return bool(re.search(pattern, text))
+
+
 @dataclass(frozen=True, slots=True)
 class KnownWarning:
     code: str
@@ -22,7 +29,7 @@ class KnownWarning:
     hint: str
 
     def __call__(self, run: Run) -> Finding | None:
-        groups = [group for group in run.warnings + run.notices if re.search(self.pattern, group.text)]
+        groups = [group for group in run.warnings + run.notices if _fits(self.pattern, group.text)]
         if not groups:
             return None
         groups.sort(key=lambda group: (group.line or 0, group.column or 0))
@@ -70,14 +77,14 @@ KNOWN_WARNINGS = (
     ),
     KnownWarning(
         "default-shapes",
-        "warning",
+        "info",
         r"Automatically overriding shape to|No shapes provided; Will use shape",
         "A dynamic input was given no shapes, so the engine takes one shape only",
         "Pass minimum, optimal and maximum shapes for it.",
     ),
     KnownWarning(
         "int8-scales-missing",
-        "warning",
+        "info",
         r"Missing scale and zero-point|Calibrator is not being used|Missing dynamic range",
         "Some tensors have no INT8 scale from calibration",
         "Their layers fall back, or use placeholder scales. Calibrate, or quantise the model, before judging accuracy.",

@@ -137,7 +137,7 @@ def _layers(run: Run) -> Iterator[str]:
                 layer.type or "",
                 layer.device if run.counts.dla_layers else "",
                 layer.precision or "",
-                _figure(layer.time_ms),
+                _figure(layer.time_ms) + ("?" if layer.timing_ambiguous and layer.time_ms is not None else ""),
                 "" if layer.margin_percent is None else f"{layer.margin_percent:.1f}%",
                 _figure(layer.profile_time_ms),
                 _tactic(layer),
@@ -147,6 +147,8 @@ def _layers(run: Run) -> Iterator[str]:
     )
     if len(run.layers) > _MAX_LAYERS:
         yield f"  ... and {len(run.layers) - _MAX_LAYERS:,} more; --json has them all"
+    if any(layer.timing_ambiguous and layer.time_ms is not None for layer in run.layers[:_MAX_LAYERS]):
+        yield "  ? The log does not show which format combination was used; this is the fastest that fits."
 
 
 def _tactic(layer: Layer) -> str:

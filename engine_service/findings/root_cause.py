@@ -10,7 +10,8 @@ from engine_service.findings.operators import STANDARD_OPERATORS
 from engine_service.findings.wording import shorten, size, some
 
 _SYMPTOM = re.compile(
-    r"Engine set up failed|Failed to create engine|Parsing model failed|Failed to parse onnx file|Building engine failed"
+    r"Engine set up failed|Failed to create engine|Parsing model failed|Failed to parse onnx file"
+    r"|Building engine failed"
     r"|Engine (?:creation|could not be created|deserialization)|Network (?:And Config setup|creation|validation) failed"
     r"|must have at least one output|[eE]ngine\w* != nullptr|DLA validation failed|Could not parse ONNX correctly"
     r"|Invalid Engine\.|Could not deserialize engine|Deserialize (?:the cuda )?engine failed|std::exception$"
@@ -25,7 +26,8 @@ _PLUGIN_NAME = re.compile(
 )
 _UNIMPLEMENTED = re.compile(r"any implementation for node (.+?)\.?(?: In \w+ at |\)?$)", re.MULTILINE)
 _NAMED_LAYER = re.compile(
-    r"\bI\w+Layer ([^\s:]+)(?::| has )|Error \(([^\s(]\S*): |[Ii]nput tensor (\S+?)\.?(?: |$)|\((?:Tensor|Network input) (\S+) "
+    r"\bI\w+Layer ([^\s:]+)(?::| has )|Error \(([^\s(]\S*): |[Ii]nput tensor (\S+?)\.?(?: |$)"
+    r"|\((?:Tensor|Network input) (\S+) "
 )
 _SOURCE_POSITION = re.compile(r" In [\w~()]+ at \S+:\d+|\[\w+\.(?:cpp|h):\d+: \w+\] |^\S+\.cpp:\d+: ")
 _ERROR_CODE = re.compile(r"Error Code:? \d+: [\w ]+ \((.*)\)", re.DOTALL)
@@ -44,11 +46,13 @@ def root_cause(run: Run) -> Problem | None:
     node, operator = _node(node_error or error)
     cause = _cause(error, operator, node_error is not None)
 
-    subject = f"node {node}" if node_error or error.stage == "parsing" else f"layer {node}"
-    place = f" at {subject}" + (f" ({operator})" if operator else "") if node else ""
-    if node and not operator and not error.layer_name and not node_error:
-        place = f" at {node}"
-    problem = Problem(cause.code, f"{cause.summary}{place}: {_reason(error.text)}", cause.hint)
+    place = ""
+    if node and operator:
+        place = f" at {'node' if node_error or operator in STANDARD_OPERATORS else 'layer'} {node} ({operator})"
+    elif node:
+        place = f" ({node})"
+    reason = _reason(error.text).removeprefix(f"{node}: ")
+    problem = Problem(cause.code, f"{cause.summary}{place}: {reason}", cause.hint)
     problem.evidence = [_quote(error, node)]
     if node_error and node_error is not error:
         problem.evidence.append(_quote(node_error, node))
@@ -210,13 +214,13 @@ def _add_refused_tactics(problem: Problem, error: ErrorMessage, run: Run) -> Non
 
 
 def _name_dynamic_inputs(problem: Problem, run: Run) -> None:
-    dynamic = [f"{tensor.name} {tensor.dims}" for tensor in run.inputs if -1 in tensor.dims]
-    if dynamic:
-        problem.message += f" Dynamic inputs: {some(dynamic)}."
-    elif run.inputs:
-        # No dimension is dynamic, so it is an input's value that sets a shape.
-        integers = [tensor.name for tensor in run.inputs if tensor.type in ("int32", "int64")]
-        problem.message += f" Inputs whose values may set a shape: {some(integers)}." if integers else ""
+    label, inputs = "Dynamic inputs", [tensor for tensor in run.inputs if -1 in tensor.dims]
+    if not inputs:
+        label = "Inputs whose values may set a shape"
+        inputs = [tensor for tensor in run.inputs if tensor.type in ("int32", "int64")]
+    if inputs:
+        problem.message += f" {label}: {some([tensor.name for tensor in inputs])}."
+        problem.evidence += [Evidence(f"{one.type} {one.dims}", one.name) for one in inputs[:_MAX_EVIDENCE]]
 
 
 def _name_refused_input(problem: Problem, errors: list[ErrorMessage]) -> None:
@@ -224,4 +228,4 @@ def _name_refused_input(problem: Problem, errors: list[ErrorMessage]) -> None:
     if refused:
         reason = _reason(errors[0].text)
         problem.message = f"The data type of input {some([name for name, _ in refused])} is not supported: {reason}"
-        problem.evidence += [_quote(error, name) for name, error in refused[:_MAX_EVIDENCE] if error is not errors[0]]
+        problem.evidence = [_quote(error, name) for name, error in refused[:_MAX_EVIDENCE]]
