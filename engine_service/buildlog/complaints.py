@@ -33,6 +33,7 @@ _CRASH = re.compile(
 _WORTH_A_LOOK = re.compile(r"rror|ERROR|ail|ault|bort|Kill|xcept|node|could|struction|termin|what|plan |Network|ONNX d")
 _EXCEPTION = re.compile(r"\b[A-Za-z_][\w.]{0,80}(?:[Ee]rror|Exception|Interrupt|Fail)(?:: |$)")
 _ENDS_ATTEMPT = re.compile(
+    r"Building engine failed|Engine creation failed|Engine could not be created|"
     r"IBuilder::build|In node -?\d+ |Engine set up failed|Parsing model failed|Failed to parse onnx|"
     r"Could not find any implementation|Assertion engine\w* != nullptr|Network validation failed"
 )
@@ -47,7 +48,7 @@ _LOADS = re.compile(
 _PARSED_NODE = re.compile(r"While parsing node number \d+ \[(\w+)")
 _DUMPED_NAME = re.compile(r'Node name: ?(.*)|name: "([^"]*)"(?: *op_type|$)')
 _NODE_DUMP = re.compile(r'--- (?:Begin|End) node ---|\.cpp:\d+: (?:input|output): "')
-_PARSER_SOURCE = re.compile(r"\S*ModelImporter\.cpp:\d+: (?=While|ERROR)")
+_PARSER_SOURCE = re.compile(r"^\S*ModelImporter\.cpp:\d+: (?=While|ERROR)")
 _JOINED_REASON = re.compile(r"(In function \w+:) ?(?=\[\d)")
 _WRAPPED_REASON = re.compile(r"Error Code \d+: [\w ]{1,30} \(")
 _VARIABLE_PART = re.compile(r"""'[^']*'|"[^"]*"|\(Unnamed Layer\* \d+\) \[[\w ]+\]\S*|(?<!\S)\S*[\d/]\S*""")

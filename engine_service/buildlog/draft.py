@@ -156,5 +156,10 @@ class Draft:
         self.gave_up = False
 
     @property
+    def has_standing_error(self) -> bool:
+        errors = [*self.pending_errors, self.open_error] if self.open_error else self.pending_errors
+        return any(error.origin == "tensorrt" and not error.survived for error in errors)
+
+    @property
     def ended(self) -> bool:
         return self.verdict is not None or self.gave_up

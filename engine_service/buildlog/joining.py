@@ -66,7 +66,7 @@ def join(layers: list[Layer], contests: list[Contest], engine: EngineDraft, bind
         if len(options := possible.get(layer.index, [])) > 1:
             linear = _narrow(layer, options, lambda tensor, text: tensor.name not in bindings or _is_row_major(text))
             possible[layer.index] = linear or options
-    unsettled = [layer for layer in layers if layer.index in possible]
+    unsettled = [layer for layer in layers if possible.get(layer.index)]
     for _ in range(3):
         for layer in unsettled:
             possible[layer.index] = _agreeing(layer, possible[layer.index], known)

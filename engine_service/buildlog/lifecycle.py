@@ -88,7 +88,7 @@ def _closing_banner(draft: Draft, match: Match, message: Message) -> None:
     draft.verdict = "succeeded" if "PASSED" in match[1] and draft.verdict != "failed" else "failed"
 
 
-@RULES.starting("RUNNING | Command: ", r"(.*polygraphy.*)", opens=_has_begun)
+@RULES.starting("RUNNING | Command: ", r"(?=.*(?:trt|engine|plan))(.*polygraphy.*)", opens=_has_begun)
 def _polygraphy_start(draft: Draft, match: Match, message: Message) -> None:
     draft.run.tool, draft.run.command_line = "polygraphy", match[2]
 
@@ -125,7 +125,7 @@ def _version(draft: Draft, match: Match, message: Message) -> None:
         draft.framed = True
 
 
-@RULES.starting("Selected Device: ", r"(.{1,200})")
+@RULES.starting("Selected Device: ", r"(.{1,200})", proof=False)
 def _device(draft: Draft, match: Match, message: Message) -> None:
     draft.run.device = match[2]
 
@@ -249,7 +249,8 @@ def _torch_built(draft: Draft, match: Match, message: Message) -> None:
 def _memory_use(draft: Draft, match: Match, message: Message) -> None:
     draft.reports_memory_use = True
     if match[2].startswith(("TensorRT-managed allocation in building engine", "Builder end")):
-        if not draft.gave_up:
+        # The builder also writes these as it unwinds from a failure.
+        if not draft.has_standing_error:
             draft.reach(Stage.BUILT)
     elif re.search("in engine deserial|deserializeCudaEngine end|in IExecutionContext", match[2]):
         _loaded(draft, match, message)

@@ -41,7 +41,8 @@ def _is_second_model(draft: Draft, message: Message) -> bool:
     return _after_parsing(draft, message) and not (message.prefix.foreign and draft.operators)
 
 
-@RULES.starting("Input filename:", r" *(.*)", opens=_is_second_model)
+@RULES.starting("Input filename:", r" *(.*)", opens=_is_second_model, proof=False)
+@RULES.starting("Input filename:", r" *(.*\.onnx.*)", opens=_is_second_model)
 def _model_file(draft: Draft, match: Match, message: Message) -> None:
     draft.reach(Stage.PARSING)
     draft.run.model["file"] = match[2].partition(" ONNX IR version")[0]

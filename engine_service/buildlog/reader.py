@@ -82,8 +82,9 @@ class _Reader:
                 continue
             if len(text) > _MAX_MATCHED_CHARS and not text.startswith(("Name: ", "Layer(")):
                 text = message.text = text[:_MAX_MATCHED_CHARS]
-            known = prefix.library
             level = prefix.level
+            # That form of time stamp, with a level, is written only by TensorRT's tools and by us.
+            known = prefix.library or bool(prefix.stamp and level)
             if level != "V" and level != "I" and self._is_error(message):
                 if complaints.error_opens_run(draft, message):
                     draft, last_prefix = self._next_run(), None
@@ -98,7 +99,7 @@ class _Reader:
                 for phrase, rule in _BY_PHRASE:
                     if phrase in text and (match := rule.match(text)):
                         break
-            if match and (rule.proof or draft.proven or known or prefix.tool == "engine-service"):
+            if match and (rule.proof or draft.proven or known):
                 if rule.opens and rule.opens(draft, message):
                     if draft.loading and not draft.verdict:
                         draft.outlive_errors()  # A stale engine of the next model, which is now being rebuilt.

@@ -33,7 +33,7 @@ PLUGIN_FAILED = Cause(
     "A plugin failed",
     "Check the plugin's attributes and input shapes, and that it was compiled for this TensorRT version and GPU. "
     "Its own output, if any, is just above the error.",
-    r"(?i)plugin\w*(?:Runner|Builder)\w*\.cpp|Could not create (?:the )?plugin|Plugin\w*\.(?:cpp|cu)\b"
+    r"(?i)plugin\w{0,40}(?:Runner|Builder)\w{0,40}\.cpp|Could not create (?:the )?plugin|Plugin\w{0,40}\.(?:cpp|cu)\b"
     r"|could not find any supported formats consistent|Could not load plugin library",
 )
 NO_IMPLEMENTATION = Cause(

@@ -7,6 +7,7 @@ from engine_service.buildlog.reader import read_report
 from engine_service.buildlog.report import Report, Run
 from engine_service.errors import Finding, ServiceError
 from engine_service.findings import engine_rules, log_rules
+from engine_service.findings.causes import UNKNOWN
 from engine_service.findings.root_cause import root_cause, silent_failure
 
 _SEVERITY_ORDER = ("error", "warning", "info")
@@ -43,6 +44,9 @@ def explain_own_build(chunks: Iterable[bytes], *, succeeded: bool) -> Run:
     run = runs[-1] if runs else Run()
     run.outcome = "succeeded" if succeeded else "failed"
     run.error = None if succeeded else root_cause(run)
+    only_ours = all(error.origin == "tool" or error.survived for error in run.errors)
+    if run.error and run.error.code == UNKNOWN.code and only_ours:
+        run.error = None  # The worker knows better what its own lines mean.
     # The log's level is ours to set, so advice about it would only puzzle.
     run.findings = [finding for finding in _findings(run) if finding.code != "not-verbose"]
     return run

@@ -22,7 +22,7 @@ _PARSED_NODE = re.compile(r'While parsing node number (\d+) \[\w+(?: -> "([^"]*)
 _REPORTED_NODE = re.compile(r"In node \d+ with name: (.*?) and operator: (\w+)")
 _REPORTED_INPUT = re.compile(r"ERROR: (\S+):\d+ In function importInput")
 _PLUGIN_NAME = re.compile(
-    r"find plugin:? (\w+)|registered for op: (\w+)|failed to load (\w+) plugin|(\w+) plugin creator"
+    r"find plugin:? (\w+)|registered for op: (\w+)|failed to load (\w+) plugin|\b(\w+) plugin creator"
 )
 _UNIMPLEMENTED = re.compile(r"any implementation for node (.+?)\.?(?: In \w+ at |\)?$)", re.MULTILINE)
 _NAMED_LAYER = re.compile(
@@ -74,9 +74,9 @@ def silent_failure(run: Run) -> Problem:
     during = f" while {run.stopped_at}" if run.stopped_at else ""
     return Problem(
         causes.UNKNOWN.code,
-        f"The run failed{during}, and the log holds no error message.",
+        f"The run failed{during}, and the log holds no error message for that.",
         "Errors go to standard error. Run it again with `2>&1` so that both streams are kept.",
-        [Evidence("The run's last line", line=run.last_line)],
+        [Evidence("The run's last line", line=run.last_line)] + [_quote(error, None) for error in run.errors[-3:]],
     )
 
 

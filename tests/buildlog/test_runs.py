@@ -47,6 +47,7 @@ QUIET_BUILD = prefixed(
         pytest.param(PARSE_FAILURE * 2, ["failed"], id="two nodes of one failure"),
         pytest.param(trtexec(TUNING, "FAILED"), ["failed"], id="generated, then failed"),
         pytest.param(trtexec(TUNING[:2000], None) + "\n" + BUILD, ["incomplete", "succeeded"], id="cut, then whole"),
+        pytest.param(error("Bad") + verbose("[MemUsageSnapshot] Builder end: CPU 1 MiB"), ["failed"], id="unwinding"),
         pytest.param(BUILD[1500:], ["succeeded"], id="cut at the start"),
         pytest.param(TUNING[:2000] + "\nSegmentation fault (core dumped)\n", ["failed"], id="crash"),
         pytest.param(error("Tactic Device request: 9MB Available: 1MB."), ["incomplete"], id="a skip is no failure"),

@@ -68,7 +68,22 @@ def test_awkward_json(text):
     assert refusal_or_sound_report(text.encode())
 
 
-@pytest.mark.parametrize("data", [b"", b"Dear diary\n", b'{"name": "package"}', b"\x89PNG\r\n\x1a\n\0\0"])
+def test_a_layer_whose_only_timings_are_in_another_type_has_none():
+    """Found by fuzzing."""
+    (run,) = explain([BUILD.replace("(Half[", "(Int8[").encode()]).runs
+    assert run.layers[1].time_ms is None
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"Input filename: a.mp4\nSelected Device: hw:0\n",
+        b"",
+        b"Dear diary\n",
+        b'{"name": "package"}',
+        b"\x89PNG\r\n\x1a\n\0\0",
+    ],
+)
 def test_other_files_are_refused(data):
     with pytest.raises(ServiceError, match="no TensorRT output"):
         explain([data])

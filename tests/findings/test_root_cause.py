@@ -104,7 +104,7 @@ def test_an_own_build_is_its_last_child_with_the_outcome_we_know():
     child = "[03/14/2025-09:00:00] [engine-service] [I] TensorRT version: 1.7.1\n"
     device = "[03/14/2025-09:00:00] [engine-service] [I] Selected Device: RTX 4090\n"
     log = (child + PARSE_FAILURE + child + device + verbose("Parsing node: k [TopK]")).encode()
-    run = explain_own_build([log], succeeded=False)
+    run = explain_own_build([log, b"[03/14/2025-09:00:05] [engine-service] [E] It died\n"], succeeded=False)
     assert (run.outcome, run.error, run.stopped_at) == ("failed", None, "parsing node k (TopK)")
     assert (run.tensorrt_version, run.device) == ("1.7.1", "RTX 4090")
     assert explain_own_build([], succeeded=True).outcome == "succeeded"
