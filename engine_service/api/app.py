@@ -1,0 +1,75 @@
+"""Assembles the API."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+
+import anyio
+from fastapi import FastAPI
+from starlette.datastructures import MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from engine_service.api import build_form, builds, fleet, layers, models, results, work
+from engine_service.api.access import Access
+from engine_service.api.error_handlers import install_error_handlers
+
+API_PREFIX = "/api/v1"
+# Each transfer holds a thread, so anyio's default of 40 would let slow clients starve heartbeats.
+_REQUEST_THREADS = 400
+_SECURITY_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'; form-action 'self'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+}
+
+
+class _SecurityHeaders:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_SECURITY_HEADERS)
+            await send(message)
+
+        await self._app(scope, receive, send_with_headers)
+
+
+@asynccontextmanager
+async def _lifespan(_: FastAPI) -> AsyncIterator[None]:
+    anyio.to_thread.current_default_thread_limiter().total_tokens = _REQUEST_THREADS
+    yield
+
+
+def create_api(access: Access) -> FastAPI:
+    app = FastAPI(
+        title="engine-service",
+        version=version("engine-service"),
+        summary="Turns ONNX models into TensorRT engines.",
+        openapi_url=f"{API_PREFIX}/openapi.json",
+        docs_url=None,  # both stock pages load scripts from the internet
+        redoc_url=None,
+        lifespan=_lifespan,
+        separate_input_output_schemas=False,
+    )
+    app.state.service, app.state.access = access.service, access
+    app.add_middleware(_SecurityHeaders)
+    install_error_handlers(app)
+    for router in (
+        work.router,
+        build_form.router,  # before the JSON route of the same path
+        *builds.routers,
+        *models.routers,
+        results.router,
+        layers.router,
+        *fleet.routers,
+    ):
+        app.include_router(router, prefix=API_PREFIX)
+
+    @app.get("/healthz", tags=["operation"])
+    async def health() -> dict[str, str]:
+        """The process is alive."""
+        return {"status": "ok"}
+
+    return app

@@ -1,0 +1,95 @@
+"""The one-call form upload, which shares its path with the JSON route."""
+
+import json
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.concurrency import run_in_threadpool
+from starlette.datastructures import FormData, Headers, UploadFile
+from starlette.routing import Match
+from starlette.types import Scope
+
+from engine_service.api.routing import GuardedRoute, ServiceDep, router_for
+from engine_service.builds.upload_and_submit import Uploads, upload_and_submit
+from engine_service.errors import ServiceError
+from engine_service.options.build_options import FILE_OPTIONS
+from engine_service.options.validation import validated
+from engine_service.wire.builds import Build, BuildRequest
+
+_FILE = {"type": "string", "format": "binary"}
+_FIELDS = {
+    "model": _FILE,
+    "data": {"type": "array", "items": _FILE, "description": "External data; each file's name is its location."},
+    **dict.fromkeys(FILE_OPTIONS, _FILE),
+    "trtexec": {"type": "string", "examples": ["--fp16 --shapes=images:4x3x640x640"]},
+    "options": {"type": "string", "description": "The typed options, as JSON."},
+    "label": {"type": "array", "items": {"type": "string"}, "description": "KEY=VALUE"},
+    **{name: {"type": "string"} for name in ("name", "target", "priority", "timeout_s", "cache", "preflight")},
+}
+FORM_BODY = {
+    "requestBody": {
+        "content": {"multipart/form-data": {"schema": {"type": "object", "required": ["model"], "properties": _FIELDS}}}
+    }
+}
+
+
+class _FormRoute(GuardedRoute):
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        if scope["type"] == "http" and Headers(scope=scope).get("content-type", "").startswith("multipart/form-data"):
+            return super().matches(scope)
+        return Match.NONE, {}
+
+
+router = router_for("build", "builds", _FormRoute)
+
+
+@router.post("/builds", include_in_schema=False)
+async def create_build_from_form(service: ServiceDep, request: Request, response: Response) -> Build:
+    async with request.form() as form:
+        build_request, uploads = _read_form(form)
+        build = await run_in_threadpool(upload_and_submit, service, build_request, uploads)
+    response.status_code = 200 if build.cached else 202
+    return build
+
+
+def _content(upload: UploadFile) -> Iterator[bytes]:
+    return iter(partial(upload.file.read, 1 << 20), b"")
+
+
+def _read_form(form: FormData) -> tuple[BuildRequest, Uploads]:
+    models = form.getlist("model")
+    if len(models) != 1 or not isinstance(models[0], UploadFile):
+        raise ServiceError("invalid-request", "The form needs one file as `model`.", "With curl: -F model=@model.onnx")
+    filename = (models[0].filename or "model").replace("\\", "/").rpartition("/")[2]
+    uploads = Uploads(_content(models[0]))
+    fields: dict[str, Any] = {"model": "upload", "name": filename.removesuffix(".onnx")[:200] or "model", "labels": {}}
+    for name, value in form.multi_items():
+        if name != "model" and isinstance(value, UploadFile):
+            if name in FILE_OPTIONS:
+                uploads.option_files[name] = _content(value)
+            elif name == "data":
+                uploads.external_data[value.filename or ""] = _content(value)
+            else:
+                hint = (
+                    f"Files go in model, data, {', '.join(FILE_OPTIONS)}. To send a file's text, use -F '{name}=<FILE'."
+                )
+                raise ServiceError("invalid-request", f"The form field {name} cannot be a file.", hint)
+        elif name == "label":
+            key, _, fields["labels"][key] = str(value).partition("=")
+        elif name == "trtexec":
+            fields[name] = f"{fields.get(name, '')} {value}"
+        elif name != "model":
+            fields[name] = _json_field(name, str(value)) if name in ("options", "labels") else value
+    return validated(BuildRequest, fields), uploads
+
+
+def _json_field(name: str, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text.removeprefix("\ufeff"))
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise ServiceError("invalid-request", f"The form field {name} is not a JSON object.", 'Write it as {"a": "b"}.')
+    return value

@@ -1,0 +1,89 @@
+"""Routes that create, find and end builds."""
+
+import time
+from typing import Annotated
+
+from fastapi import Depends, Query, Response
+from fastapi.concurrency import run_in_threadpool
+
+from engine_service.api.build_form import FORM_BODY
+from engine_service.api.routing import PageSize, ServiceDep, router_for
+from engine_service.builds import history, removal, submit
+from engine_service.wire.builds import ACTIVE_STATES, Build, BuildFilter, BuildRequest, BuildState
+from engine_service.wire.common import Page
+
+reading, writing = router_for("read", "builds"), router_for("build", "builds")
+routers = (reading, writing)
+
+
+async def _build_filter(
+    state: BuildState | None = None,
+    name: str | None = None,
+    model: Annotated[str | None, Query(description="A model's id.")] = None,
+    target: str | None = None,
+    label: Annotated[tuple[str, ...], Query(max_length=64, description="KEY=VALUE or KEY; all must match.")] = (),
+    search: Annotated[str | None, Query(max_length=500, description="Text in the name or a label's value.")] = None,
+) -> BuildFilter:
+    return BuildFilter(state=state, name=name, model=model, target=target, label=list(label), search=search)
+
+
+def _accepted(build: Build, response: Response) -> Build:
+    response.status_code = 200 if build.cached else 202
+    response.headers["Location"] = f"/api/v1/builds/{build.id}"
+    return build
+
+
+@writing.post(
+    "/builds",
+    status_code=202,
+    responses={200: {"model": Build, "description": "From the cache"}},
+    openapi_extra=FORM_BODY,
+)
+def create_build(service: ServiceDep, body: BuildRequest, response: Response) -> Build:
+    """Takes JSON, or a form that carries the model itself: `curl -F model=@m.onnx -F trtexec=--fp16`."""
+    return _accepted(submit.submit_build(service, body), response)
+
+
+@reading.get("/builds")
+def list_builds(
+    service: ServiceDep,
+    wanted: Annotated[BuildFilter, Depends(_build_filter)],
+    limit: PageSize,
+    cursor: str | None = None,
+) -> Page[Build]:
+    """Newest first."""
+    return history.list_builds(service, wanted, cursor, limit)
+
+
+@reading.get("/builds/{build_id}")
+async def get_build(
+    service: ServiceDep,
+    build_id: str,
+    wait: Annotated[float, Query(ge=0, le=86400, description="Seconds to wait for the build to end.")] = 0,
+) -> Build:
+    deadline = time.monotonic() + wait
+    with service.changes.subscribe() as changes:
+        while (remaining_s := deadline - time.monotonic()) > 0 and not service.changes.closing:
+            if await run_in_threadpool(history.get_state, service, build_id) not in ACTIVE_STATES:
+                break
+            await changes.wait(remaining_s)
+    return await run_in_threadpool(history.get_build, service, build_id)
+
+
+@writing.post("/builds/{build_id}/cancel")
+def cancel_build(service: ServiceDep, build_id: str) -> Build:
+    """Work that other requests share goes on for them."""
+    return removal.cancel_build(service, build_id)
+
+
+@writing.post(
+    "/builds/{build_id}/retry", status_code=202, responses={200: {"model": Build, "description": "From the cache"}}
+)
+def retry_build(service: ServiceDep, build_id: str, response: Response) -> Build:
+    """Answers with a new build."""
+    return _accepted(submit.retry_build(service, build_id), response)
+
+
+@writing.delete("/builds/{build_id}", status_code=204)
+def delete_build(service: ServiceDep, build_id: str) -> None:
+    removal.delete_build(service, build_id)

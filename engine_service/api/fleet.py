@@ -1,0 +1,25 @@
+"""Routes that show and manage targets and workers."""
+
+from engine_service.api.routing import ServiceDep, router_for
+from engine_service.builds import fleet
+from engine_service.wire.common import Page
+from engine_service.wire.work import TargetStatus, Worker
+
+reading, managing = router_for("read", "fleet"), router_for("admin", "fleet")
+routers = (reading, managing)
+
+
+@reading.get("/targets")
+def list_targets(service: ServiceDep) -> Page[TargetStatus]:
+    return Page(items=fleet.list_targets(service))
+
+
+@managing.delete("/targets/{target_id}", status_code=204)
+def retire_target(service: ServiceDep, target_id: str) -> None:
+    """New builds no longer consider an offline target, until a worker announces it again."""
+    fleet.retire_target(service, target_id)
+
+
+@reading.get("/workers")
+def list_workers(service: ServiceDep) -> Page[Worker]:
+    return Page(items=fleet.list_workers(service))

@@ -1,0 +1,57 @@
+"""Routes for models and the files that go with builds."""
+
+from typing import Annotated
+
+from fastapi import Query
+
+from engine_service.api.routing import RAW_BODY, PageSize, RawBody, ServiceDep, Sha256Query, router_for
+from engine_service.builds import files, models
+from engine_service.wire.common import Name, Page, StoredFile
+from engine_service.wire.models import Model, ModelFiles
+
+reading, writing = router_for("read", "models"), router_for("build", "models")
+routers = (reading, writing)
+
+
+@writing.post("/models", status_code=201, openapi_extra=RAW_BODY)
+def upload_model(
+    service: ServiceDep,
+    body: RawBody,
+    name: Annotated[Name, Query(examples=["detector"])] = "model",
+    sha256: Sha256Query = None,
+) -> Model:
+    """The body is the .onnx file. To skip the upload, first ask for `/models/{its SHA-256}`."""
+    return models.upload_model(service, body, name, sha256)
+
+
+@reading.get("/models")
+def list_models(service: ServiceDep, limit: PageSize, cursor: str | None = None) -> Page[Model]:
+    return models.list_models(service, cursor, limit)
+
+
+@reading.get("/models/{model_id}")
+def get_model(service: ServiceDep, model_id: str) -> Model:
+    return models.get_model(service, model_id)
+
+
+@writing.post("/models/{model_id}/files", status_code=201)
+def add_model_files(service: ServiceDep, model_id: str, body: ModelFiles) -> Model:
+    """Joins uploaded files to a model as its external data. The answer is a model with an id of its own."""
+    return models.add_model_files(service, model_id, body.files)
+
+
+@writing.delete("/models/{model_id}", status_code=204)
+def delete_model(service: ServiceDep, model_id: str) -> None:
+    models.delete_model(service, model_id)
+
+
+@writing.post("/files", status_code=201, openapi_extra=RAW_BODY)
+def upload_file(service: ServiceDep, body: RawBody, sha256: Sha256Query = None) -> StoredFile:
+    """External data, samples, or a calibration or timing cache."""
+    return files.upload_file(service, body, sha256)
+
+
+@writing.get("/files/{sha256}")
+def get_file(service: ServiceDep, sha256: str) -> StoredFile:
+    """Says whether the file is already stored."""
+    return files.get_file(service, sha256)

@@ -1,0 +1,75 @@
+"""Routes for workers."""
+
+from typing import Annotated
+
+from fastapi import Depends, Header, Path, Query, Request, Response
+
+from engine_service.api.downloads import BINARY, blob_response
+from engine_service.api.routing import RAW_BODY, RawBody, ServiceDep, router_for
+from engine_service.builds import attempts, fleet
+from engine_service.builds.attempts import AttemptKey
+from engine_service.wire.common import StoredFile
+from engine_service.wire.work import (
+    ATTEMPT_TOKEN_HEADER,
+    Announcement,
+    Assignment,
+    AttemptReport,
+    Heartbeat,
+    HeartbeatReply,
+    LogPosition,
+    OutputRole,
+    Welcome,
+)
+
+router = router_for("worker", "work")
+
+WorkerId = Annotated[str, Path(pattern=r"^[A-Za-z0-9_.-]{1,100}$")]
+
+
+async def _attempt_key(attempt_id: str, token: Annotated[str, Header(alias=ATTEMPT_TOKEN_HEADER)]) -> AttemptKey:
+    return AttemptKey(attempt_id, token)
+
+
+Attempt = Annotated[AttemptKey, Depends(_attempt_key)]
+
+
+@router.put("/workers/{worker_id}")
+def announce_worker(service: ServiceDep, worker_id: WorkerId, body: Announcement) -> Welcome:
+    return fleet.announce_worker(service, worker_id, body)
+
+
+@router.post("/workers/{worker_id}/claim")
+def claim(service: ServiceDep, worker_id: WorkerId) -> Assignment | None:
+    """The most urgent queued work for any of the worker's targets, or null."""
+    return attempts.claim(service, worker_id)
+
+
+@router.post("/attempts/{attempt_id}/heartbeat")
+def heartbeat(service: ServiceDep, key: Attempt, body: Heartbeat) -> HeartbeatReply:
+    return attempts.heartbeat(service, key, body)
+
+
+@router.get("/attempts/{attempt_id}/inputs/{sha256}", response_class=Response, responses=BINARY)
+def download_input(service: ServiceDep, request: Request, key: Attempt, sha256: str) -> Response:
+    return blob_response(request, service, attempts.find_input(service, key, sha256), "input")
+
+
+@router.put("/attempts/{attempt_id}/log", openapi_extra=RAW_BODY)
+def append_log(service: ServiceDep, key: Attempt, offset: Annotated[int, Query(ge=0)], body: RawBody) -> LogPosition:
+    """Bytes before the stored size are skipped, so a request can be repeated."""
+    position = LogPosition(size_bytes=offset)
+    for text in body:
+        position = attempts.append_log(service, key, offset, text)
+        offset += len(text)
+    return position
+
+
+@router.put("/attempts/{attempt_id}/outputs/{role}", openapi_extra=RAW_BODY)
+def upload_output(service: ServiceDep, key: Attempt, role: OutputRole, sha256: str, body: RawBody) -> StoredFile:
+    attempts.require_current(service, key)
+    return attempts.store_output(service, key, role, body, sha256)
+
+
+@router.post("/attempts/{attempt_id}/finish", status_code=204)
+def finish(service: ServiceDep, key: Attempt, body: AttemptReport) -> None:
+    attempts.finish(service, key, body)

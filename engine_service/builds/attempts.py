@@ -1,0 +1,198 @@
+"""A worker's attempt, from the claim to the report. Every step needs the attempt's token."""
+
+import hashlib
+import hmac
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from engine_service.buildlog.report import Run
+from engine_service.builds.models import model_view
+from engine_service.builds.records import lock_job, not_found, stored_file
+from engine_service.builds.runs import read_own_log, store_run
+from engine_service.builds.service import Service
+from engine_service.builds.transitions import close_attempt, drop_outputs, move_job, take_back
+from engine_service.errors import Problem, ServiceError
+from engine_service.options.build_options import FILE_OPTIONS, BuildOptions
+from engine_service.settings import limit_exceeded
+from engine_service.store.database import now
+from engine_service.store.tables import AttemptRow, BlobRow, JobFileRow, JobRow, LogRow, WorkerRow
+from engine_service.wire.common import StoredFile
+from engine_service.wire.work import Assignment, AttemptReport, Heartbeat, HeartbeatReply, LogPosition, OutputRole
+
+
+@dataclass(frozen=True)
+class AttemptKey:
+    attempt_id: str
+    token: str
+
+
+def token_sha256(token: str) -> str:
+    return hashlib.sha256(token.encode()).hexdigest()
+
+
+def claim(service: Service, worker_id: str) -> Assignment | None:
+    with service.transaction() as session:
+        worker = session.get(WorkerRow, worker_id)
+        if worker is None:
+            raise not_found("worker", worker_id, "Announce the worker before claiming.")
+        job = session.scalar(
+            select(JobRow)
+            .where(JobRow.state == "queued", JobRow.target_id.in_(worker.target_ids))
+            .order_by(JobRow.priority.desc(), JobRow.id)
+            .limit(1)
+            .with_for_update(skip_locked=True)
+        )
+        return None if job is None else _start_attempt(service, session, job, worker)
+
+
+def _start_attempt(service: Service, session: Session, job: JobRow, worker: WorkerRow) -> Assignment:
+    assert job.model is not None
+    log = LogRow()
+    session.add(log)
+    session.flush()
+    at, token = now(session), secrets.token_urlsafe(32)
+    attempt = AttemptRow(
+        id=secrets.token_hex(8),
+        number=len(job.attempts) + 1,
+        token_sha256=token_sha256(token),
+        worker_id=worker.id,
+        worker_name=worker.name,
+        log_id=log.id,
+        started_at=at,
+    )
+    job.attempts.append(attempt)
+    job.attempt_id, job.log_id, job.lease_expires_at = attempt.id, log.id, at + service.settings.lease_s
+    move_job(session, job, "running", f"attempt {attempt.number} on {worker.name}")
+    model = model_view(job.model)
+    return Assignment(
+        attempt_id=attempt.id,
+        token=token,
+        target_id=str(job.target_id),
+        model_id=model.id,
+        onnx=model.onnx,
+        external_files=model.files,
+        input_files={file.role: stored_file(file.blob) for file in job.files if file.role in FILE_OPTIONS},
+        options=BuildOptions.model_validate(job.options),
+        repairable=job.repairable,
+        timeout_s=job.timeout_s or service.settings.default_timeout_s,
+        lease_s=service.settings.lease_s,
+        max_log_bytes=service.settings.max_log_bytes,
+    )
+
+
+def _stale() -> ServiceError:
+    return ServiceError(
+        "stale-attempt",
+        "This attempt is over, or the token is not its own.",
+        "Stop working on it; the build has ended or gone to another worker.",
+        status=409,
+    )
+
+
+def _authenticate(session: Session, key: AttemptKey) -> AttemptRow:
+    attempt = session.get(AttemptRow, key.attempt_id)
+    if attempt is None or not hmac.compare_digest(attempt.token_sha256, token_sha256(key.token)):
+        raise _stale()
+    return attempt
+
+
+def hold_attempt(service: Service, session: Session, key: AttemptKey) -> tuple[AttemptRow, JobRow]:
+    """Locks the job of a current attempt and renews its lease."""
+    attempt = _authenticate(session, key)
+    job = lock_job(session, attempt.job_id)
+    if job is None or job.attempt_id != attempt.id:
+        raise _stale()
+    job.lease_expires_at = now(session) + service.settings.lease_s
+    return attempt, job
+
+
+def require_current(service: Service, key: AttemptKey) -> None:
+    with service.database.read() as session:
+        if _authenticate(session, key).outcome is not None:
+            raise _stale()
+
+
+def heartbeat(service: Service, key: AttemptKey, beat: Heartbeat) -> HeartbeatReply:
+    with service.database.write() as session:
+        _, job = hold_attempt(service, session, key)
+        job.phase = beat.phase
+    return HeartbeatReply(cancel=job.cancel_requested, timeout_s=job.timeout_s or service.settings.default_timeout_s)
+
+
+def append_log(service: Service, key: AttemptKey, offset: int, text: bytes) -> LogPosition:
+    if offset + len(text) > service.settings.max_log_bytes:
+        raise limit_exceeded("The log", "max_log_bytes", service.settings.max_log_bytes)
+    with service.database.write() as session:
+        attempt, _ = hold_attempt(service, session, key)
+        return LogPosition(size_bytes=service.logs.append(session, attempt.log_id, offset, text))
+
+
+def find_input(service: Service, key: AttemptKey, sha256: str) -> StoredFile:
+    """A worker may read the files of the build that it holds, and no others."""
+    with service.database.read() as session:
+        job = session.get_one(JobRow, _authenticate(session, key).job_id)
+        if job.attempt_id != key.attempt_id or job.model is None:
+            raise _stale()
+        files: list[BlobRow] = [job.model.onnx, *(f.blob for f in job.model.files), *(f.blob for f in job.files)]
+        for blob in files:
+            if blob.sha256 == sha256:
+                return stored_file(blob)
+    raise not_found("input", sha256, "Ask only for the files that the assignment lists.")
+
+
+def store_output(
+    service: Service, key: AttemptKey, role: OutputRole, content: Iterable[bytes], sha256: str
+) -> StoredFile:
+    with service.blobs.stage(content, sha256) as staged, service.transaction() as session:
+        _, job = hold_attempt(service, session, key)
+        drop_outputs(session, job, (role,))
+        session.flush()
+        staged.adopt(session)
+        job.files.append(JobFileRow(role=role, sha256=staged.sha256))
+    return StoredFile(sha256=staged.sha256, size_bytes=staged.size_bytes)
+
+
+def finish(service: Service, key: AttemptKey, report: AttemptReport) -> None:
+    with service.database.read() as session:
+        attempt = _authenticate(session, key)
+        log_size_bytes = session.get_one(LogRow, attempt.log_id).size_bytes
+    if attempt.outcome == report.outcome:  # the answer to this same report was lost
+        return
+    if attempt.outcome is not None:
+        raise _stale()
+    has_result = report.outcome in ("succeeded", "failed")
+    run = read_own_log(service, attempt.log_id, succeeded=report.outcome == "succeeded") if has_result else Run()
+    with service.transaction() as session:
+        attempt, job = hold_attempt(service, session, key)
+        if not has_result or job.cancel_requested:
+            take_back(session, job, report.outcome)
+        else:
+            _require_whole_result(job, report, log_size_bytes)
+            close_attempt(session, attempt, report.outcome)
+            job.report = report.model_dump(mode="json")
+            job.build_time_s = now(session) - attempt.started_at
+            store_run(session, job, run)
+            error = explain_failure(report, run)
+            move_job(session, job, report.outcome, error.code if error else "built", error)
+    service.dispatcher.nudge()
+
+
+def explain_failure(report: AttemptReport, run: Run) -> Problem | None:
+    if report.outcome == "succeeded":
+        return None
+    return run.error if run.error and report.error_is_fallback else report.error
+
+
+def _require_whole_result(job: JobRow, report: AttemptReport, log_size_bytes: int) -> None:
+    if report.outcome == "failed":
+        missing = "its error" if report.error is None else None
+    elif report.engine is None or not any(file.role == "engine" for file in job.files):
+        missing = "the engine"
+    else:
+        missing = "part of the log" if report.log_size_bytes != log_size_bytes else None
+    if missing:
+        raise ServiceError("result-incomplete", f"The report lacks {missing}.", "Send that first.", status=409)

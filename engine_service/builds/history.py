@@ -1,0 +1,129 @@
+"""Finds builds, and presents them."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from typing import get_args
+
+from sqlalchemy import ColumnElement, or_, select
+from sqlalchemy.orm import Session, joinedload, selectinload
+
+from engine_service.builds.fleet import online_workers_by_target
+from engine_service.builds.records import as_time, find_build, read_cursor, stored_file
+from engine_service.builds.service import Service
+from engine_service.options.build_options import BuildOptions
+from engine_service.options.reproduce import trtexec_line
+from engine_service.options.targets import Target
+from engine_service.store.tables import BuildRow, JobRow, LabelRow
+from engine_service.wire.builds import Build, BuildFilter, EngineFile
+from engine_service.wire.common import Page
+from engine_service.wire.work import OutputRole
+
+
+def get_build(service: Service, build_id: str) -> Build:
+    with service.database.read() as session:
+        return build_views(service, session, [find_build(session, build_id)])[0]
+
+
+def get_state(service: Service, build_id: str) -> str:
+    with service.database.read() as session:
+        return find_build(session, build_id).state
+
+
+def list_builds(service: Service, wanted: BuildFilter, cursor: str | None, limit: int) -> Page[Build]:
+    """Newest first."""
+    job = joinedload(BuildRow.job)
+    query = select(BuildRow).options(
+        selectinload(BuildRow.labels),
+        selectinload(BuildRow.events),
+        *(job.selectinload(part) for part in (JobRow.files, JobRow.attempts, JobRow.model, JobRow.target)),
+    )
+    if cursor:
+        query = query.where(BuildRow.serial < read_cursor(cursor))
+    with service.database.read() as session:
+        rows = session.scalars(
+            query.where(*_conditions(wanted)).order_by(BuildRow.serial.desc()).limit(limit + 1)
+        ).all()
+        next_cursor = str(rows[limit - 1].serial) if rows[limit:] else None
+        return Page(items=build_views(service, session, rows[:limit]), next=next_cursor)
+
+
+def _conditions(wanted: BuildFilter) -> Iterator[ColumnElement[bool]]:
+    if wanted.state:
+        yield BuildRow.state == wanted.state
+    if wanted.name:
+        yield BuildRow.name == wanted.name
+    if wanted.model:
+        yield BuildRow.job.has(model_id=wanted.model)
+    if wanted.target:
+        yield BuildRow.job.has(target_id=wanted.target)
+    if wanted.search:
+        in_labels = BuildRow.labels.any(LabelRow.value.icontains(wanted.search, autoescape=True))
+        yield or_(BuildRow.name.icontains(wanted.search, autoescape=True), in_labels, BuildRow.id == wanted.search)
+    for label in wanted.label:
+        key, equals, value = label.partition("=")
+        yield BuildRow.labels.any(key=key, value=value) if equals else BuildRow.labels.any(key=key)
+
+
+def build_views(service: Service, session: Session, builds: Sequence[BuildRow]) -> list[Build]:
+    any_queued = any(build.state == "queued" for build in builds)
+    online_targets = online_workers_by_target(service, session) if any_queued else ()
+    return [_build_view(build, online_targets) for build in builds]
+
+
+def file_stem(name: str) -> str:
+    """Safe in a header, a shell and any file system."""
+    return re.sub(r"[^A-Za-z0-9._-]+", "_", re.sub(r"(?i)\.onnx$", "", name)).strip("._-")[:80] or "model"
+
+
+def _build_view(build: BuildRow, online_targets: Collection[str]) -> Build:
+    job = build.job
+    # A build that was cancelled or timed out has no part in what the shared work went on to produce.
+    has_result = build.state == job.state and build.error is None and job.finished_at is not None
+    report = (job.report if has_result else None) or {}
+    outputs = {f.role: stored_file(f.blob) for f in job.files if has_result and f.role in get_args(OutputRole)}
+    options = target = engine = waiting = None
+    trtexec = None if job.model else (job.run or {}).get("command_line")
+    if job.model and job.target:
+        options, target = BuildOptions.model_validate(job.options), Target.model_validate(job.target.spec)
+        trtexec = trtexec_line(
+            options, target, f"{file_stem(job.model.name)}.onnx", prepared="prepared-model" in outputs
+        )
+        if stored := outputs.pop("engine", None):
+            precision = re.sub(r"\W+", "-", options.precision_label).strip("-")
+            filename = f"{file_stem(build.name)}.{precision}.{target.builder}-{target.version}.engine"
+            engine = EngineFile(**stored.model_dump(), filename=filename)
+        if build.state == "queued" and target.id not in online_targets:
+            last_seen = as_time(job.target.last_seen_at).isoformat(timespec="seconds")
+            waiting = f"No worker for {target.title} is online; one was last seen at {last_seen}."
+    return Build.model_validate(
+        {
+            "id": build.id,
+            "name": build.name,
+            "labels": {label.key: label.value for label in build.labels},
+            "state": build.state,
+            "cached": build.cached,
+            "shared": build.shared,
+            "imported": job.model is None,
+            "model": job.model,
+            "options": options,
+            "target": target,
+            "trtexec": trtexec,
+            "priority": build.priority,
+            "timeout_s": build.timeout_s,
+            "phase": job.phase if build.state == "running" else None,
+            "waiting": waiting,
+            "error": job.error if has_result else build.error,
+            "findings": [*build.findings, *report.get("findings", []), *((has_result and job.log_findings) or [])],
+            "repairs": report.get("repairs", []),
+            "accuracy": report.get("accuracy"),
+            "engine": engine,
+            "files": outputs,
+            "layer_count": job.layer_count if has_result else 0,
+            "created_at": build.created_at,
+            "finished_at": build.finished_at,
+            "build_time_s": job.build_time_s if has_result else None,
+            "attempts": [] if build.cached else job.attempts,
+            "events": build.events,
+        },
+        from_attributes=True,
+    )

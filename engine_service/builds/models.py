@@ -1,0 +1,157 @@
+"""Stores and finds models."""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from sqlalchemy import exists, select
+from sqlalchemy.orm import Session, undefer
+
+from engine_service.builds.files import hold_file
+from engine_service.builds.inspection import inspect_model
+from engine_service.builds.records import as_time, not_found, stored_file
+from engine_service.builds.service import Service, release_blob
+from engine_service.errors import ServiceError
+from engine_service.graph.contracts import DescribeRequest, ModelDescription
+from engine_service.graph.locations import safe_location
+from engine_service.options.validation import did_you_mean
+from engine_service.store.blobs import require_sha256
+from engine_service.store.chunk_stores import CHUNK_BYTES
+from engine_service.store.database import now, upsert
+from engine_service.store.tables import BlobRow, Document, JobRow, ModelFileRow, ModelRow
+from engine_service.wire.common import Page
+from engine_service.wire.models import Model
+
+
+def read_chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(partial(file.read, CHUNK_BYTES), b"")
+
+
+def upload_model(service: Service, content: Iterable[bytes], name: str, expected_sha256: str | None = None) -> Model:
+    with tempfile.TemporaryDirectory(dir=service.settings.scratch_dir) as folder:
+        path, digest = Path(folder, "upload"), hashlib.sha256()
+        with path.open("wb") as file:
+            for piece in content:
+                digest.update(piece)
+                file.write(piece)
+        require_sha256(digest.hexdigest(), expected_sha256)
+        return _store_onnx(service, path, digest.hexdigest(), name)
+
+
+def _store_onnx(service: Service, path: Path, sha256: str, name: str) -> Model:
+    with service.database.read() as session:
+        known = session.get(ModelRow, sha256)
+        if known is not None and _is_whole(session, known):
+            return model_view(known)
+    outline_path = path.with_name("outline")
+    request = DescribeRequest(model_path=path, outline_path=outline_path)
+    with ThreadPoolExecutor(1) as pool:
+        describing = pool.submit(inspect_model, service, request, ModelDescription)
+        with service.blobs.stage(read_chunks(path)) as onnx:
+            description = describing.result().model_dump(mode="json")
+            with service.blobs.stage(read_chunks(outline_path)) as outline, service.database.write() as session:
+                onnx.adopt(session)
+                outline.adopt(session)
+                return model_view(_insert(session, sha256, name, description, onnx.sha256, outline.sha256))
+
+
+def _insert(
+    session: Session, model_id: str, name: str, description: Document, onnx_sha256: str, outline_sha256: str
+) -> ModelRow:
+    at = now(session)
+    content = {
+        "description": description,
+        "onnx_sha256": onnx_sha256,
+        "outline_sha256": outline_sha256,
+        "touched_at": at,
+    }
+    session.execute(
+        upsert(session, ModelRow)
+        .values(id=model_id, name=name, created_at=at, **content)
+        .on_conflict_do_update(index_elements=["id"], set_=content)
+    )
+    return session.get_one(ModelRow, model_id, populate_existing=True)
+
+
+def add_model_files(service: Service, model_id: str, sha256_by_location: Mapping[str, str]) -> Model:
+    """Returns another model: content is identity, and the external data is part of the content."""
+    with service.database.write() as session:
+        base = find_model(session, model_id)
+        wanted = [file["location"] for file in base.description["external_files"]]
+        files = {file.location: file.sha256 for file in base.files}
+        for given, sha256 in sha256_by_location.items():
+            location = safe_location(given)
+            if location not in wanted:
+                raise ServiceError(
+                    "unused-file",
+                    f"The model has no external data at {location}.{did_you_mean(location, wanted)}",
+                    f"Send only the files that it refers to: {', '.join(wanted[:20]) or 'there are none'}.",
+                )
+            files[location] = hold_file(session, sha256).sha256
+        if not files:
+            return model_view(base)
+        whole_id = hashlib.sha256(json.dumps([base.onnx_sha256, sorted(files.items())]).encode()).hexdigest()
+        model = _insert(session, whole_id, base.name, base.description, base.onnx_sha256, base.outline_sha256)
+        if not model.files:
+            model.files = [ModelFileRow(location=location, sha256=sha256) for location, sha256 in files.items()]
+            session.flush()
+        return model_view(model)
+
+
+def find_model(session: Session, model_id: str) -> ModelRow:
+    model = session.get(ModelRow, model_id)
+    if model is None or not _is_whole(session, model):
+        raise not_found("model", model_id, "Upload it with POST /api/v1/models, and use the id that it answers with.")
+    return model
+
+
+def _is_whole(session: Session, model: ModelRow) -> bool:
+    """A damaged model counts as absent, so that clients upload it again, which mends it."""
+    outline = session.get_one(BlobRow, model.outline_sha256)
+    return not any(blob.damaged for blob in (model.onnx, outline, *(file.blob for file in model.files)))
+
+
+def get_model(service: Service, model_id: str) -> Model:
+    with service.database.read() as session:
+        return model_view(find_model(session, model_id))
+
+
+def list_models(service: Service, cursor: str | None, limit: int) -> Page[Model]:
+    query = select(ModelRow).where(ModelRow.id > (cursor or "")).order_by(ModelRow.id).limit(limit + 1)
+    with service.database.read() as session:
+        rows = session.scalars(query.options(undefer(ModelRow.description))).all()
+        return Page(items=[model_view(row) for row in rows[:limit]], next=rows[limit - 1].id if rows[limit:] else None)
+
+
+def delete_model(service: Service, model_id: str) -> None:
+    with service.transaction() as session:
+        model = session.get(ModelRow, model_id, with_for_update=True) or find_model(session, model_id)
+        if session.scalar(select(exists().where(JobRow.model_id == model_id))):
+            raise ServiceError("in-use", "Builds still refer to this model.", "Delete its builds first.", status=409)
+        remove_model(session, model)
+
+
+def remove_model(session: Session, model: ModelRow) -> None:
+    for sha256 in (model.onnx_sha256, model.outline_sha256, *(file.sha256 for file in model.files)):
+        release_blob(session, sha256)
+    session.delete(model)
+
+
+def model_view(model: ModelRow) -> Model:
+    description = ModelDescription.model_validate(model.description)
+    files = {file.location: stored_file(file.blob) for file in model.files}
+    return Model(
+        id=model.id,
+        name=model.name,
+        size_bytes=model.onnx.size_bytes + sum(file.size_bytes for file in files.values()),
+        created_at=as_time(model.created_at),
+        description=description,
+        onnx=stored_file(model.onnx),
+        files=files,
+        missing_files=[file.location for file in description.external_files if file.location not in files],
+    )

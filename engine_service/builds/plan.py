@@ -1,0 +1,63 @@
+"""Works out what a request asks for: the model, the options in full, and the target."""
+
+from dataclasses import dataclass
+
+from engine_service.builds.fleet import known_targets, online_workers_by_target
+from engine_service.builds.models import find_model, model_view
+from engine_service.builds.service import Service
+from engine_service.errors import Evidence, Finding, ServiceError
+from engine_service.options.build_options import BuildOptions, merge_options
+from engine_service.options.command_line import split_command_line
+from engine_service.options.routing import choose_target
+from engine_service.options.targets import Target
+from engine_service.options.trtexec import parse_flags
+from engine_service.options.trtexec_flags import UPLOADED_FILES
+from engine_service.wire.builds import BuildRequest
+from engine_service.wire.models import Model
+
+
+@dataclass
+class Plan:
+    model: Model
+    options: BuildOptions
+    target: Target
+    findings: list[Finding]
+    repairable: bool = False
+
+
+def plan_build(service: Service, request: BuildRequest) -> Plan:
+    options, notes = read_options(request.options, request.trtexec)
+    with service.database.read() as session:
+        model = model_view(find_model(session, request.model))
+        online = online_workers_by_target(service, session)
+        target = choose_target(known_targets(session), online, request.target, options)
+    return Plan(model, options, target, notes)
+
+
+def read_options(typed: BuildOptions, trtexec: str) -> tuple[BuildOptions, list[Finding]]:
+    """A path in the flags is never opened here: the client uploads the file and passes its hash as an option."""
+    flags = parse_flags(split_command_line(trtexec))
+    if flags.arguments:
+        raise ServiceError(
+            "invalid-options",
+            f"{flags.arguments[0]!r} is not a flag.",
+            "Join each value to its flag with '=', as in --workspace=2G.",
+        )
+    unused = []
+    for flag, path in flags.files.items():
+        option = UPLOADED_FILES.get(flag)
+        if option and getattr(typed, option):
+            continue
+        if option and flag != "timingCacheFile":
+            raise ServiceError(
+                "invalid-options",
+                f"--{flag} names {path}, a file on your machine, which the server cannot read.",
+                f"Use the CLI, or upload it to /api/v1/files and pass its sha256 as options.{option}.",
+            )
+        unused.append(Evidence(f"{path} is a path on your machine", subject=f"--{flag}"))
+    if unused:
+        message = (
+            f"The server does not open paths, so these have no effect: {', '.join(str(e.subject) for e in unused)}."
+        )
+        flags.notes.append(Finding("flag-ignored", "info", message, "The CLI reads and writes those files.", unused))
+    return merge_options(typed, flags.options), flags.notes

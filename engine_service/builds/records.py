@@ -1,0 +1,45 @@
+"""Conversions and look-ups that the use cases share."""
+
+from datetime import datetime, timezone
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from engine_service.errors import ServiceError
+from engine_service.store.tables import BlobRow, BuildRow, JobRow
+from engine_service.wire.common import StoredFile
+
+
+def as_time(epoch_s: float) -> datetime:
+    return datetime.fromtimestamp(epoch_s, timezone.utc)
+
+
+def stored_file(blob: BlobRow) -> StoredFile:
+    return StoredFile(sha256=blob.sha256, size_bytes=blob.size_bytes)
+
+
+def not_found(kind: str, key: str, hint: str) -> ServiceError:
+    return ServiceError("not-found", f"There is no {kind} {key[:200]!r}.", hint, status=404)
+
+
+def find_build(session: Session, build_id: str) -> BuildRow:
+    build = session.scalar(select(BuildRow).filter_by(id=build_id).execution_options(populate_existing=True))
+    if build is None:
+        raise not_found("build", build_id, "Check the id; `engine-service list` shows the builds.")
+    return build
+
+
+def lock_build(session: Session, build_id: str) -> BuildRow:
+    """A job's row guards its builds too, so the build is read again once the job is locked."""
+    lock_job(session, find_build(session, build_id).job_id)
+    return find_build(session, build_id)
+
+
+def lock_job(session: Session, job_id: int) -> JobRow | None:
+    return session.get(JobRow, job_id, with_for_update=True, populate_existing=True)
+
+
+def read_cursor(cursor: str) -> int:
+    if not (cursor.isascii() and cursor.isdigit() and len(cursor) < 19):
+        raise ServiceError("invalid-request", "The cursor is not valid.", "Pass the `next` value of the last page.")
+    return int(cursor)

@@ -1,0 +1,108 @@
+"""Accepts a build: from the cache, by joining identical work, or as new work."""
+
+import secrets
+from dataclasses import asdict
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from engine_service.builds.cache_key import cache_key
+from engine_service.builds.files import hold_file
+from engine_service.builds.history import get_build
+from engine_service.builds.models import find_model
+from engine_service.builds.plan import Plan, plan_build
+from engine_service.builds.records import find_build
+from engine_service.builds.service import Service
+from engine_service.builds.transitions import change_state, follow_requesters
+from engine_service.errors import ServiceError
+from engine_service.options.build_options import FILE_OPTIONS
+from engine_service.settings import limit_exceeded
+from engine_service.store.database import now
+from engine_service.store.tables import BlobRow, BuildRow, JobFileRow, JobRow, LabelRow, ModelRow
+from engine_service.wire.builds import ACTIVE_STATES, Build, BuildRequest
+
+
+def submit_build(service: Service, request: BuildRequest) -> Build:
+    settings = service.settings
+    timeout_s = request.timeout_s or min(settings.default_timeout_s, settings.max_timeout_s)
+    if timeout_s > settings.max_timeout_s:
+        raise limit_exceeded("timeout_s", "max_timeout_s", settings.max_timeout_s, status=422)
+    plan = plan_build(service, request)
+    key = cache_key(plan.model.id, plan.options, plan.target)
+    with service.transaction() as session:
+        # The lock on the model keeps it from being removed, and makes identical requests take turns.
+        model = session.get(ModelRow, plan.model.id, with_for_update={"key_share": True})
+        (model or find_model(session, plan.model.id)).touched_at = now(session)
+        existing = _reusable_job(session, key) if request.cache else None
+        job = existing or _new_job(session, plan, key, joinable=request.cache)
+        build = new_build(session, job, request.name or plan.model.name, request.labels)
+        build.request = request.model_dump(mode="json", exclude_defaults=True)
+        build.priority, build.timeout_s = request.priority, timeout_s
+        build.findings = [asdict(finding) for finding in plan.findings]
+        build.cached = job.state == "succeeded"
+        build.shared = existing is not None and not build.cached
+        detail = "from the cache" if build.cached else "joined identical work" if build.shared else "accepted"
+        change_state(session, build, job.state, detail)
+        if not build.cached:
+            follow_requesters(session, job)
+    service.dispatcher.nudge()
+    return get_build(service, build.id)
+
+
+def retry_build(service: Service, build_id: str) -> Build:
+    """Sends the request again, to the same target. The result is a new build, since each one ends only once."""
+    with service.database.read() as session:
+        build = find_build(session, build_id)
+        if build.request is None:
+            raise ServiceError("wrong-state", "An imported log has no model to build.", "Upload the model.", status=409)
+        if build.state in ACTIVE_STATES:
+            raise ServiceError("wrong-state", f"The build is {build.state}.", "Wait for it, or cancel it.", status=409)
+        request = BuildRequest.model_validate(build.request | {"target": build.job.target_id})
+    return submit_build(service, request)
+
+
+def new_build(session: Session, job: JobRow, name: str, labels: dict[str, str]) -> BuildRow:
+    build = BuildRow(
+        id=secrets.token_hex(6),
+        job=job,
+        name=name,
+        state=job.state,
+        created_at=now(session),
+        labels=[LabelRow(key=key, value=value) for key, value in labels.items()],
+    )
+    session.add(build)
+    return build
+
+
+def _reusable_job(session: Session, key: str) -> JobRow | None:
+    # Work in flight is looked for first: if it ends meanwhile, the second query sees its result.
+    in_flight = session.scalar(select(JobRow).filter_by(open_key=key).with_for_update())
+    stored = session.scalar(
+        select(JobRow)
+        .filter_by(cache_key=key, state="succeeded")
+        .where(~JobRow.files.any(JobFileRow.blob.has(BlobRow.damaged)))
+        .order_by(JobRow.id.desc())
+        .limit(1)
+        .with_for_update()
+    )
+    return stored or in_flight
+
+
+def _new_job(session: Session, plan: Plan, key: str, *, joinable: bool) -> JobRow:
+    job = JobRow(
+        state="queued",
+        cache_key=key,
+        open_key=key if joinable else None,
+        model_id=plan.model.id,
+        target_id=plan.target.id,
+        options=plan.options.non_defaults(),
+        repairable=plan.repairable,
+        created_at=now(session),
+        files=[
+            JobFileRow(role=option, sha256=hold_file(session, sha256).sha256)
+            for option in FILE_OPTIONS
+            if (sha256 := getattr(plan.options, option))
+        ],
+    )
+    session.add(job)
+    return job

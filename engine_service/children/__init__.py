@@ -1,0 +1,1 @@
+"""Child processes that run under time and memory limits and never outlive their parent."""

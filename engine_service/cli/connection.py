@@ -1,0 +1,54 @@
+"""Gives a command its client."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+from engine_service.cli.output import json_option
+from engine_service.cli.progress import ProgressDisplay
+from engine_service.cli.setting_flags import setting_flags
+from engine_service.client import Client
+from engine_service.settings import Settings
+
+url_option = click.option("--url", envvar="ENGINE_SERVICE_URL", help="The server. Default: the one on the data folder.")
+token_option = click.option("--token", envvar="ENGINE_SERVICE_TOKEN", help="Better set as ENGINE_SERVICE_TOKEN.")
+
+
+@dataclass
+class Connection:
+    """Opened late, so that a mistake in the arguments is reported without starting a server."""
+
+    url: str | None
+    token: str | None
+    data_dir: Path
+    progress: ProgressDisplay = field(default_factory=ProgressDisplay)
+
+    @contextmanager
+    def open(self) -> Iterator[Client]:
+        with ExitStack() as stack:
+            url = self.url
+            if not url:
+                from engine_service.cli.local_server import DataFolder
+
+                url = stack.enter_context(DataFolder(self.data_dir).use_server())
+            stack.callback(self.progress.close)
+            yield stack.enter_context(Client(url, self.token, progress=self.progress.transfer))
+
+
+def connected(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the flags that say where the server is, and `--json`; the command takes a `Connection` first."""
+
+    @json_option
+    @url_option
+    @token_option
+    @setting_flags(Settings, only=["data_dir"])
+    @wraps(command)
+    def with_connection(url: str | None, token: str | None, data_dir: Path, **arguments: Any) -> Any:
+        return command(Connection(url, token, data_dir), **arguments)
+
+    return with_connection

@@ -1,0 +1,123 @@
+"""Finds the server that runs on a data folder, or runs one for as long as any call needs it.
+
+A server holds `server.lock`, and writes `server.json` once it answers. Calls hold `callers.lock` shared. A server
+that was started for a call stops when that lock can be had exclusively, which keeps new calls out until it is gone.
+"""
+
+import fcntl
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import IO
+
+from engine_service.errors import ServiceError
+
+_START_TIMEOUT_S = 180
+_POLL_S = 0.02
+
+
+@dataclass
+class ServerAddress:
+    url: str
+    pid: int
+    on_demand: bool
+
+
+def try_lock(file: IO[bytes], kind: int = fcntl.LOCK_EX) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+class DataFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._address_path = path / "server.json"
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def open_lock(self, name: str) -> IO[bytes]:
+        return (self.path / f"{name}.lock").open("ab")
+
+    @contextmanager
+    def claim(self) -> Iterator[bool]:
+        """Yields whether this process is now the folder's server."""
+        with self.open_lock("server") as lock:
+            deadline = time.monotonic() + 1  # a caller that is only looking holds the lock for a moment
+            while not (is_owner := try_lock(lock)) and time.monotonic() < deadline:
+                time.sleep(_POLL_S)
+            try:
+                if is_owner:
+                    self._address_path.unlink(missing_ok=True)
+                yield is_owner
+            finally:
+                if is_owner:
+                    self._address_path.unlink(missing_ok=True)
+
+    def advertise(self, address: ServerAddress) -> None:
+        pending = self._address_path.with_suffix(".new")
+        pending.write_text(json.dumps(asdict(address)))
+        pending.replace(self._address_path)
+
+    def has_server(self) -> bool:
+        with self.open_lock("server") as lock:
+            return not try_lock(lock, fcntl.LOCK_SH)
+
+    def address(self) -> ServerAddress | None:
+        with suppress(FileNotFoundError):
+            return ServerAddress(**json.loads(self._address_path.read_text())) if self.has_server() else None
+        return None
+
+    @contextmanager
+    def use_server(self) -> Iterator[str]:
+        with self.open_lock("callers") as callers:
+            fcntl.flock(callers, fcntl.LOCK_SH)
+            address = self.address() or self._start_server()
+            try:
+                yield address.url
+            finally:
+                fcntl.flock(callers, fcntl.LOCK_UN)
+                if address.on_demand and try_lock(callers) and self.address() == address:
+                    os.kill(address.pid, signal.SIGTERM)
+                    while self.has_server():
+                        time.sleep(_POLL_S)
+
+    def _start_server(self) -> ServerAddress:
+        log_path, process = self.path / "server.log", None
+        deadline = time.monotonic() + _START_TIMEOUT_S
+        with self.open_lock("starting") as starting:
+            fcntl.flock(starting, fcntl.LOCK_EX)
+            while time.monotonic() < deadline:
+                if address := self.address():
+                    return address
+                if not self.has_server():
+                    if process is None:
+                        process = self._spawn(log_path)
+                    elif process.poll() is not None:
+                        break
+                time.sleep(_POLL_S)
+        last_words = " ".join(log_path.read_text(errors="replace").splitlines()[-2:]) if process else ""
+        message = f"The local server did not start. {last_words}"
+        raise ServiceError("server-unreachable", message, f"See {log_path}.", status=503)
+
+    def _spawn(self, log_path: Path) -> subprocess.Popen[bytes]:
+        self._address_path.unlink(missing_ok=True)
+        arguments = ["serve", "--on-demand", "--host=127.0.0.1", "--port=0", f"--data-dir={self.path}"]
+        with log_path.open("wb") as log:
+            # Its own session, since it serves other calls too, and must outlive a Ctrl-C of this one.
+            return subprocess.Popen(
+                [sys.executable, "-m", "engine_service", *arguments],
+                cwd=self.path,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )

@@ -1,0 +1,46 @@
+"""Printing. Names come from models and logs, so control characters never reach the terminal."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+
+import click
+
+from engine_service.errors import Finding, Problem
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_MOST_EVIDENCE_LINES = 8
+
+
+def say(text: str, *, err: bool = False) -> None:
+    click.echo(_CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text), err=err)
+
+
+def print_json(document: object) -> None:
+    from pydantic_core import to_json
+
+    click.echo(to_json(document, indent=2))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from tabulate import tabulate
+
+    say(tabulate(list(rows), headers, disable_numparse=True, missingval="-"))
+
+
+def describe_problem(heading: str, problem: Problem | Finding) -> str:
+    lines = [f"{heading} [{problem.code}]: {problem.message}"]
+    for evidence in [item for item in problem.evidence if item.text not in problem.message][:_MOST_EVIDENCE_LINES]:
+        place = f"line {evidence.line}" if evidence.line else evidence.subject
+        lines.append(f"    {place}: {evidence.text}" if place else f"    {evidence.text}")
+    return "\n".join([*lines, f"  -> {problem.hint}"])
+
+
+def print_error(problem: Problem, *, as_json: bool) -> None:
+    if as_json:
+        click.echo(json.dumps({"error": asdict(problem)}, indent=2))
+    else:
+        say(describe_problem("Error", problem), err=True)

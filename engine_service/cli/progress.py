@@ -1,0 +1,42 @@
+"""Progress bars on standard error, shown only on a terminal."""
+
+import sys
+from typing import Any
+
+from engine_service.cli.output import say
+from engine_service.wire.builds import Build
+
+
+class ProgressDisplay:
+    def __init__(self) -> None:
+        self._bar: Any = None
+        self._title: str | None = None
+        self._said: str | None = None
+
+    def transfer(self, title: str, done_bytes: int, total_bytes: int) -> None:
+        if self._show(title, total=total_bytes, unit="B", unit_scale=True, unit_divisor=1024):
+            self._bar.update(done_bytes - self._bar.n)
+            if done_bytes >= total_bytes:
+                self.close()
+
+    def build(self, build: Build) -> None:
+        if self._show(f"Build {build.id}", bar_format="{desc} [{elapsed}]{postfix}"):
+            self._bar.set_postfix_str(repr(build.waiting or build.phase or build.state)[1:-1])
+        elif build.waiting and not self._said:  # a CI log should show why nothing happens
+            self._said = build.waiting
+            say(f"Build {build.id} is waiting. {build.waiting}", err=True)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = self._title = None
+
+    def _show(self, title: str, **style: Any) -> bool:
+        if not sys.stderr.isatty():
+            return False
+        if title != self._title:
+            from tqdm import tqdm
+
+            self.close()
+            self._bar, self._title = tqdm(desc=title, leave=False, dynamic_ncols=True, **style), title
+        return True

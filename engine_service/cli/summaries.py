@@ -1,0 +1,33 @@
+"""A build, in words."""
+
+from engine_service.cli.output import describe_problem, print_json, say
+from engine_service.options.sizes import format_size
+from engine_service.wire.builds import Build
+
+
+def print_build(build: Build, *, as_json: bool) -> None:
+    if as_json:
+        print_json(build)
+        return
+    origin = " (from the cache)" if build.cached else " (imported)" if build.imported else ""
+    say(f"Build {build.id} {build.state}{origin}: {build.name}")
+    facts = {
+        "Target": build.target and build.target.title,
+        "Precision": build.options and build.options.precision_label,
+        "Status": build.waiting or build.phase,
+        "Labels": ", ".join(f"{key}={value}" for key, value in build.labels.items()),
+        "Time saved" if build.cached else "Build time": build.build_time_s and f"{build.build_time_s:.1f} s",
+        "Engine": build.engine and f"{format_size(build.engine.size_bytes)}, SHA-256 {build.engine.sha256}",
+        "Layers": build.layer_count,
+        "Accuracy": build.accuracy and build.accuracy.summary,
+        "Reproduce": build.trtexec,
+    }
+    for name, value in facts.items():
+        if value:
+            say(f"  {name + ':':<12}{value}")
+    for repair in build.repairs:
+        say(f"Repair [{repair.code}]: {repair.message}")
+    for finding in build.findings:
+        say(describe_problem(finding.severity.capitalize(), finding))
+    if build.error:
+        say(describe_problem("Error", build.error))

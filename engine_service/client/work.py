@@ -1,0 +1,63 @@
+"""The client for workers."""
+
+from pathlib import Path
+
+from engine_service.client.transport import Transport, file_sha256
+from engine_service.wire.common import StoredFile
+from engine_service.wire.work import (
+    ATTEMPT_TOKEN_HEADER,
+    Announcement,
+    Assignment,
+    AttemptReport,
+    Heartbeat,
+    HeartbeatReply,
+    OutputRole,
+    Welcome,
+)
+
+_SHORT_REQUEST_S = 30.0
+
+
+class WorkerClient:
+    def __init__(self, transport: Transport, worker_id: str) -> None:
+        self._transport = transport
+        self._path = f"/workers/{worker_id}"
+
+    def announce(self, announcement: Announcement, timeout_s: float = _SHORT_REQUEST_S) -> Welcome:
+        return Welcome.model_validate(self._transport.request("PUT", self._path, announcement, timeout=timeout_s))
+
+    def claim(self) -> "AttemptClient | None":
+        answer = self._transport.request("POST", f"{self._path}/claim", timeout=_SHORT_REQUEST_S)
+        return None if answer is None else AttemptClient(self._transport, Assignment.model_validate(answer))
+
+
+class AttemptClient:
+    def __init__(self, transport: Transport, assignment: Assignment) -> None:
+        self.assignment = assignment
+        self._transport = transport
+        self._path = f"/attempts/{assignment.attempt_id}"
+        self._headers = {ATTEMPT_TOKEN_HEADER: assignment.token}
+
+    def heartbeat(self, phase: str | None) -> HeartbeatReply:
+        # A request that hangs must give way to the next one before the lease runs out.
+        timeout_s = self.assignment.lease_s / 3
+        path, beat = f"{self._path}/heartbeat", Heartbeat(phase=phase)
+        return HeartbeatReply.model_validate(
+            self._transport.request("POST", path, beat, headers=self._headers, timeout=timeout_s)
+        )
+
+    def download_input(self, file: StoredFile, destination: Path) -> None:
+        self._transport.download(f"{self._path}/inputs/{file.sha256}", file, destination, self._headers)
+
+    def append_log(self, offset: int, text: bytes) -> None:
+        path, params = f"{self._path}/log", {"offset": offset}
+        self._transport.request(
+            "PUT", path, params=params, content=text, headers=self._headers, timeout=_SHORT_REQUEST_S
+        )
+
+    def upload_output(self, role: OutputRole, source: Path) -> None:
+        params = {"sha256": file_sha256(source)}
+        self._transport.upload("PUT", f"{self._path}/outputs/{role}", source, params, self._headers)
+
+    def finish(self, report: AttemptReport) -> None:
+        self._transport.request("POST", f"{self._path}/finish", report, headers=self._headers)

@@ -1,0 +1,116 @@
+"""What goes into and comes out of the child processes that handle ONNX. Importing this does not import onnx."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from engine_service.errors import Finding
+from engine_service.options.build_options import BuildOptions
+from engine_service.options.targets import Target
+
+REWRITE_VERSION = 1
+"""Part of the cache key. Raise it when a change to this package alters a prepared model or a preflight result."""
+
+
+class TensorInfo(BaseModel):
+    name: str
+    type: str
+    """ONNX's name for the element type, such as FLOAT; or SEQUENCE, MAP or OPTIONAL."""
+    shape: list[int | str | None] | None
+    """A dynamic axis is its name, or null if it has none. The whole shape is null if even the rank is unknown."""
+
+
+class ExternalFile(BaseModel):
+    location: str
+    """Relative to the model's folder, normalised."""
+    min_size_bytes: int
+
+
+class ModelDescription(BaseModel):
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    ir_version: int
+    opsets: dict[str, int]
+    producer: str
+    operators: dict[str, int]
+    external_files: list[ExternalFile]
+
+
+class DescribeRequest(BaseModel):
+    model_path: Path
+    outline_path: Path
+    """Where to write the graph without its weights, which is all that preflight reads."""
+
+
+class PreflightRequest(BaseModel):
+    outline_path: Path
+    file_sizes_bytes: dict[str, int]
+    """The external data files that came with the model, by location."""
+    options: BuildOptions
+    target: Target
+    samples_path: Path | None = None
+
+
+class Preflight(BaseModel):
+    findings: list[Finding]
+    """Those of severity `error` block the build."""
+    options: BuildOptions
+    """With `dims` expanded into profiles, and without shapes that only repeat what the model says."""
+    repairable: bool = False
+    """The model has a fault that a repair can mend, should the builder reject it."""
+
+
+class OutputError(BaseModel):
+    name: str
+    cosine: float | None
+    """The worst over all samples; null if the output held NaN or infinity where the original did not."""
+    max_abs_error: float | None
+    relative_error: float | None
+    """The error's L2 norm as a share of the original's."""
+
+
+class Accuracy(BaseModel):
+    status: Literal["passed", "failed", "not-run"]
+    compared: str
+    """What was compared with what."""
+    inputs: Literal["samples", "synthetic"] | None = None
+    sample_count: int = 0
+    min_cosine: float | None = None
+    outputs: list[OutputError] = []
+    reason: str | None = None
+    """Why it was not run."""
+
+    @property
+    def summary(self) -> str:
+        if self.status == "not-run":
+            return f"not checked: {self.reason}"
+        cosines = [f"{out.name} {'not finite' if out.cosine is None else round(out.cosine, 6)}" for out in self.outputs]
+        inputs = "your samples" if self.inputs == "samples" else "synthetic inputs"
+        return f"{self.status}, cosine {', '.join(cosines)} ({self.compared}, on {inputs})"
+
+
+class Repair(BaseModel):
+    code: str
+    message: str
+    nodes: list[str]
+    check: Accuracy | None = None
+
+
+class PrepareRequest(BaseModel):
+    model_path: Path
+    """External data lies beside it."""
+    output_dir: Path
+    options: BuildOptions
+    target: Target
+    repair: bool
+    """The builder has rejected the model as it is."""
+    samples_path: Path | None = None
+
+
+class Preparation(BaseModel):
+    model_path: Path | None
+    """The rewritten model in `output_dir`, with any external data beside it; null if nothing had to change."""
+    repairs: list[Repair] = []
+    findings: list[Finding] = []
+    accuracy: Accuracy | None = None

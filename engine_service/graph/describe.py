@@ -1,0 +1,101 @@
+"""Reads a model's interface, and writes its outline: the graph without its weights."""
+
+import math
+from collections import Counter
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto, ValueInfoProto
+
+from engine_service.errors import ServiceError
+from engine_service.graph.contracts import DescribeRequest, ExternalFile, ModelDescription, TensorInfo
+from engine_service.graph.identify import not_onnx
+from engine_service.graph.locations import safe_location
+from engine_service.graph.walk import all_nodes, all_tensors, runtime_inputs
+
+OUTLINE_LOCATION = "#left-out"
+"""Marks a tensor whose values the outline leaves out; onnx's checker does not look for locations that start with #."""
+
+# Larger tensors are weights. Smaller ones may be shapes, axes, scales or zero points, which preflight reads.
+_LARGEST_KEPT_ELEMENTS = 4096
+_DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
+
+
+def load_model(path: Path) -> ModelProto:
+    """Without its external data."""
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except (DecodeError, ValueError) as error:
+        raise not_onnx(path) from error
+    if not model.HasField("graph"):
+        raise not_onnx(path)
+    return model
+
+
+def describe(request: DescribeRequest) -> ModelDescription:
+    model = load_model(request.model_path)
+    description = ModelDescription(
+        inputs=[tensor_info(value) for value in runtime_inputs(model.graph)],
+        outputs=[tensor_info(value) for value in model.graph.output],
+        ir_version=model.ir_version,
+        opsets={_text(opset.domain) or "ai.onnx": opset.version for opset in model.opset_import},
+        producer=f"{_text(model.producer_name)} {_text(model.producer_version)}".strip(),
+        operators=dict(Counter(_text(node.op_type) for node in all_nodes(model)).most_common()),
+        external_files=external_files(model),
+    )
+    _leave_out_weights(model)
+    request.outline_path.write_bytes(model.SerializeToString())
+    return description
+
+
+def type_name(element_type: int) -> str:
+    known = element_type in TensorProto.DataType.values()
+    return TensorProto.DataType.Name(element_type) if known else f"type {element_type}"
+
+
+def tensor_info(value: ValueInfoProto) -> TensorInfo:
+    kind = value.type.WhichOneof("value")
+    if kind != "tensor_type":
+        return TensorInfo(name=_text(value.name), type=(kind or "undefined").removesuffix("_type").upper(), shape=None)
+    tensor = value.type.tensor_type
+    shape = [
+        axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else _text(axis.dim_param) or None
+        for axis in tensor.shape.dim
+    ]
+    return TensorInfo(
+        name=_text(value.name), type=type_name(tensor.elem_type), shape=shape if tensor.HasField("shape") else None
+    )
+
+
+def external_files(model: ModelProto) -> list[ExternalFile]:
+    sizes_bytes: dict[str, int] = {}
+    for tensor in all_tensors(model):
+        entries = {entry.key: _text(entry.value) for entry in tensor.external_data}
+        for entry in tensor.external_data:  # a repeated key must not hide a location
+            if entry.key == "location":
+                safe_location(_text(entry.value))
+        if tensor.data_location != TensorProto.EXTERNAL:
+            continue
+        location = safe_location(entries.get("location", ""))
+        try:
+            end = int(entries.get("offset") or 0) + int(entries.get("length") or 0)
+        except ValueError as error:
+            message = f"The external data of tensor {_text(tensor.name)} has an offset or length that is no number."
+            raise ServiceError("invalid-model", message, "Export the model again.") from error
+        sizes_bytes[location] = max(sizes_bytes.get(location, 0), end)
+    return [ExternalFile(location=location, min_size_bytes=size) for location, size in sorted(sizes_bytes.items())]
+
+
+def _leave_out_weights(model: ModelProto) -> None:
+    for tensor in all_tensors(model):
+        if tensor.data_location != TensorProto.EXTERNAL and math.prod(tensor.dims) > _LARGEST_KEPT_ELEMENTS:
+            for name in (*_DATA_FIELDS, "external_data"):
+                tensor.ClearField(name)
+            tensor.data_location = TensorProto.EXTERNAL
+            tensor.external_data.add(key="location", value=OUTLINE_LOCATION)
+
+
+def _text(value: str | bytes) -> str:
+    """Protobuf hands over bytes where a name is not valid UTF-8."""
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -1,0 +1,251 @@
+"""The typed build options. Validation also normalises, so that equivalent spellings compare equal."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from engine_service.errors import ServiceError
+from engine_service.options.shapes import AxisRange, Profile, Shape
+from engine_service.options.sizes import parse_size_bytes
+from engine_service.options.validation import validated
+
+Precision = Literal["fp4", "int4", "fp8", "int8", "fp16", "bf16", "tf32", "fp32"]
+DataType = Literal["fp32", "fp16", "bf16", "fp8", "int8", "uint8", "int32", "int64", "bool"]
+TensorFormat = Literal[
+    "chw", "chw2", "chw4", "chw16", "chw32", "cdhw32", "hwc", "hwc8", "hwc16", "dhwc", "dhwc8", "dla_linear", "dla_hwc4"
+]
+TacticSource = Literal["CUBLAS", "CUBLAS_LT", "CUDNN", "EDGE_MASK_CONVOLUTIONS", "JIT_CONVOLUTIONS"]
+Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+SizeBytes = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
+Count = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
+
+FILE_OPTIONS = ("samples", "calibration_cache", "timing_cache")
+"""Options whose value is the SHA-256 of an uploaded file."""
+
+_DLA_POOLS = ("dla_sram_bytes", "dla_local_dram_bytes", "dla_global_dram_bytes")
+_DEFAULT_OPTIMIZATION_LEVEL = 3
+
+
+class IOFormat(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    type: DataType | None = None
+    formats: list[TensorFormat] = Field(default=["chw"], min_length=1)
+
+    @field_validator("formats")
+    @classmethod
+    def _as_set(cls, formats: list[TensorFormat]) -> list[TensorFormat]:
+        return sorted(set(formats))
+
+
+class BuildOptions(BaseModel):
+    """What the user asked for. A size may also be given without `_bytes`, as text: `"workspace": "2G"`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    precision: list[Precision] = ["tf32"]
+    """One name or several. `tf32` is TensorRT's default; `fp32` turns TF32 off."""
+    strongly_typed: bool = False
+    precision_constraints: Literal["none", "prefer", "obey"] = "none"
+    layer_precisions: dict[str, DataType] = {}
+    """By node or layer name, where `*` matches any text; later entries win."""
+    layer_output_types: dict[str, list[DataType]] = {}
+    input_formats: list[IOFormat] = []
+    """One entry for all inputs, or one each."""
+    output_formats: list[IOFormat] = []
+
+    samples: Sha256 | None = None
+    """An uploaded .npz or .npy file of inputs, for INT8 calibration and the accuracy check."""
+    calibration_cache: Sha256 | None = None
+    calibration_shapes: Profile = {}
+    calibration_profile: Count | None = None
+    timing_only: bool = False
+    """Allow INT8 with invented scales. The engine's outputs are meaningless."""
+    check_accuracy: bool = True
+    min_cosine: float = Field(default=0.99, ge=-1, le=1)
+    """The least cosine similarity that each output of a converted model must keep."""
+
+    profiles: list[Profile] = Field(default=[], max_length=256)
+    """Shape ranges by input name. `shapes` is short for a single profile."""
+    dims: dict[str, AxisRange] = {}
+    """Ranges by axis name, for inputs that no profile lists."""
+    fixed_shapes: dict[str, Shape] = {}
+    """Input shapes to write into the model."""
+    cut_inputs: list[str] = []
+    """Tensors that become inputs; what only fed them is dropped."""
+    cut_outputs: list[str] = []
+    """Tensors that become the outputs; what follows them is dropped."""
+    repair: bool = True
+
+    workspace_bytes: SizeBytes | None = None
+    tactic_shared_memory_bytes: Annotated[int, Field(ge=0, lt=2**30, strict=True)] | None = None
+
+    dla_core: Count | None = None
+    gpu_fallback: bool = False
+    dla_standalone: bool = False
+    layer_devices: dict[str, Literal["GPU", "DLA"]] = {}
+    dla_sram_bytes: SizeBytes | None = None
+    dla_local_dram_bytes: SizeBytes | None = None
+    dla_global_dram_bytes: SizeBytes | None = None
+    dla_asymmetric_quantization: bool = False
+    adjust_for_dla: bool = False
+    report_dla_capability: bool = False
+
+    optimization_level: Annotated[int, Field(ge=0, le=5, strict=True)] | None = None
+    timing_iterations: Annotated[int, Field(ge=1, lt=2**31, strict=True)] | None = None
+    max_aux_streams: Count | None = None
+    max_tactics: Count | None = None
+    tiling_level: Annotated[int, Field(ge=0, le=3, strict=True)] | None = None
+    tiling_l2_limit_bytes: SizeBytes | None = None
+    tactic_sources: dict[TacticSource, bool] = {}
+    sparsity: bool = False
+    direct_io: bool = False
+    preview_features: dict[str, bool] = {}
+    profiling_verbosity: Literal["none", "layer_names_only", "detailed"] = "detailed"
+    debug_tensors: list[str] = []
+    debug_unfused_tensors: bool = False
+    monitor_memory: bool = False
+    distributive_independence: bool = False
+
+    timing_cache: Sha256 | None = None
+    """An uploaded timing cache to start from."""
+    shared_timing_cache: bool = True
+    builder_cache: bool = True
+    compilation_cache: bool = True
+    error_on_timing_cache_miss: bool = False
+    pin_tactics: Annotated[str, Field(pattern="^[0-9a-f]{12}$")] | None = None
+    """The id of a build whose tactics this one should use."""
+    measure: bool = True
+    """Load, run and time the engine where the worker has a device."""
+
+    compute_capabilities: list[Annotated[int, Field(ge=10, le=999)]] = []
+    """TensorRT-RTX only: the GPUs to build for, as 86, "8.6" or "sm86"."""
+    hardware_compatibility: Literal["none", "ampere_plus", "same_compute_capability"] = "none"
+    runtime_platform: Literal["same_as_build", "windows_amd64"] = "same_as_build"
+    version_compatible: bool = False
+    exclude_lean_runtime: bool = False
+    plugin_instance_norm: bool = False
+    refit: bool = False
+    strip_weights: bool = False
+    weight_streaming: bool = False
+
+    plugins: list[str] = []
+    """Names of plugin libraries that a worker's operator has installed."""
+    embed_plugins: list[str] = []
+    plugin_override: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_short_forms(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        options = dict(given)
+        for short in [name for name in given if f"{name}_bytes" in cls.model_fields or name == "shapes"]:
+            full = "profiles" if short == "shapes" else f"{short}_bytes"
+            value = options.pop(short)
+            if full in options:
+                raise ValueError(f"give {short} or {full}, not both")
+            if value is not None:
+                options[full] = [value] if short == "shapes" else parse_size_bytes(value)
+        if options.get("layer_precisions") or options.get("layer_output_types"):
+            options.setdefault("precision_constraints", "obey")
+        return options
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _precision_names(cls, given: Any) -> Any:
+        return re.split(r"\s*[+,]\s*", given.strip().lower()) if isinstance(given, str) else given
+
+    @field_validator("precision")
+    @classmethod
+    def _lowest_precision_first(cls, names: list[Precision]) -> list[Precision]:
+        if "fp32" in names and "tf32" in names:
+            raise ValueError("fp32 turns TF32 off, so it cannot be combined with tf32")
+        return [name for name in get_args(Precision) if name in names and name != "tf32"] or ["tf32"]
+
+    @field_validator("compute_capabilities", mode="before")
+    @classmethod
+    def _capability_numbers(cls, given: Any) -> Any:
+        if not isinstance(given, list):
+            return given
+        return [re.sub(r"^sm_?|\.", "", str(item).strip().lower()) for item in given]
+
+    @field_validator("compute_capabilities", "plugins", "embed_plugins", "debug_tensors")
+    @classmethod
+    def _as_set(cls, items: list[Any]) -> list[Any]:
+        return sorted(set(items))
+
+    @field_validator("optimization_level")
+    @classmethod
+    def _default_level_is_unset(cls, level: int | None) -> int | None:
+        return None if level == _DEFAULT_OPTIMIZATION_LEVEL else level
+
+    @field_validator("profiles")
+    @classmethod
+    def _empty_profile_is_none(cls, profiles: list[Profile]) -> list[Profile]:
+        return profiles if any(profiles) else []
+
+    @field_validator(*_DLA_POOLS)
+    @classmethod
+    def _power_of_two(cls, size_bytes: int | None) -> int | None:
+        if size_bytes is not None and (size_bytes < 4096 or size_bytes.bit_count() != 1):
+            raise ValueError("a DLA pool must be a power of two and at least 4 KiB; the builder ignores other sizes")
+        return size_bytes
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "BuildOptions":
+        asked = self.non_defaults()
+        needs = dict.fromkeys(("gpu_fallback", "dla_standalone", *_DLA_POOLS), "dla_core")
+        for name, needed in (needs | {"exclude_lean_runtime": "version_compatible"}).items():
+            if name in asked and needed not in asked:
+                raise ValueError(f"{name} has no meaning without {needed}")
+        for name in ("timing_only", "calibration_cache", "calibration_shapes", "calibration_profile"):
+            if name in asked and "int8" not in self.precision:
+                raise ValueError(f"{name} has no meaning without int8 precision")
+        for one, other in (
+            ("timing_only", "samples"),
+            ("timing_only", "calibration_cache"),
+            ("dla_standalone", "gpu_fallback"),
+            ("builder_cache", "timing_cache"),
+            ("builder_cache", "pin_tactics"),
+        ):
+            if one in asked and other in asked:
+                raise ValueError(f"{one}={str(asked[one]).lower()} cannot be combined with {other}")
+        if "DLA" in self.layer_devices.values() and self.dla_core is None:
+            raise ValueError("placing a layer on DLA needs dla_core")
+        if self.precision_constraints == "none" and (self.layer_precisions or self.layer_output_types):
+            raise ValueError("per-layer types are ignored under precision_constraints=none; use prefer or obey")
+        if self.calibration_profile is not None and self.calibration_profile >= max(len(self.profiles), 1):
+            raise ValueError(f"calibration_profile is {self.calibration_profile}, but there is no such profile")
+        return self
+
+    def non_defaults(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+    @property
+    def reduced_precisions(self) -> list[Precision]:
+        return [name for name in self.precision if name not in ("fp32", "tf32")]
+
+    @property
+    def precision_label(self) -> str:
+        return "+".join(self.reduced_precisions or self.precision) + (" (timing only)" if self.timing_only else "")
+
+
+def validate_options(given: Mapping[str, Any]) -> BuildOptions:
+    return validated(BuildOptions, given, "invalid-options")
+
+
+def merge_options(typed: BuildOptions, from_flags: Mapping[str, Any]) -> BuildOptions:
+    """Combine both ways of asking; neither may overrule the other silently."""
+    asked = typed.non_defaults()
+    merged = validate_options({**asked, **from_flags})
+    for name in from_flags.keys() & asked.keys():
+        if getattr(merged, name) != getattr(typed, name):
+            raise ServiceError(
+                "invalid-options",
+                f"The options and the trtexec flags disagree about {name}.",
+                "Give that option in one place only.",
+            )
+    return merged

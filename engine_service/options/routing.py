@@ -1,0 +1,88 @@
+"""Chooses the one target that a request means."""
+
+from collections.abc import Collection, Sequence
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from engine_service.errors import Evidence, ServiceError
+from engine_service.options.build_options import BuildOptions
+from engine_service.options.support import unmet_options
+from engine_service.options.targets import Builder, Target
+from engine_service.options.validation import did_you_mean
+
+
+class TargetRequirements(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    builder: Builder | None = None
+    gpu: str | None = Field(default=None, max_length=200)
+    """Part of the GPU's name, in any letter case."""
+    version: str | None = Field(default=None, max_length=200)
+    """The leading parts of the builder's version: 10.3 matches 10.3.0.30 but not 10.30."""
+    dla: bool | None = None
+
+    def fit(self, target: Target) -> bool:
+        return (
+            self.builder in (None, target.builder)
+            and (self.gpu or "").lower() in (target.gpu or "").lower()
+            and (self.version is None or f"{target.version}.".startswith(f"{self.version}."))
+            and self.dla in (None, target.dla_cores > 0)
+        )
+
+
+def choose_target(
+    known: Sequence[Target], online_ids: Collection[str], wanted: str | TargetRequirements | None, options: BuildOptions
+) -> Target:
+    fitting = _fitting(known, wanted)
+    full = [target for target in fitting if target.builder == "tensorrt"]
+    # An RTX engine is never a stand-in for a TensorRT one, not even when the TensorRT worker is offline or unable.
+    if full and not options.compute_capabilities:
+        fitting = full
+    unmet = {target.id: unmet_options(options, target) for target in fitting}
+    able = [target for target in fitting if not unmet[target.id]]
+    if not able:
+        evidence = [reason for reasons in unmet.values() for reason in reasons]
+        raise ServiceError(
+            "option-unsupported",
+            "; ".join(dict.fromkeys(f"{reason.subject}: {reason.text}" for reason in evidence)) + ".",
+            "Leave the option out, or name a target that offers it; `engine-service targets` lists them.",
+            evidence,
+        )
+    if able[0].builder == "tensorrt-rtx":  # an upgrade leaves the earlier release behind as a known target
+        able = [target for target in able if target.id in online_ids] or able
+    if len(able) > 1:
+        raise ServiceError(
+            "target-ambiguous",
+            f"Several targets fit, and an engine for one does not load on another: {_ids(able)}.",
+            "Name one with --target, or narrow the choice with --gpu or --trt-version.",
+            [Evidence(target.title, subject=target.id) for target in able],
+        )
+    return able[0]
+
+
+def _fitting(known: Sequence[Target], wanted: str | TargetRequirements | None) -> list[Target]:
+    if not known:
+        raise ServiceError(
+            "no-target",
+            "No worker has announced a builder yet.",
+            "Start `engine-service worker` on a machine that has TensorRT or TensorRT-RTX.",
+        )
+    if isinstance(wanted, str):
+        fitting = [target for target in known if wanted in (target.id, target.builder)]
+        asked = f"is called {wanted}." + did_you_mean(wanted, [target.id for target in known])
+    else:
+        requirements = wanted or TargetRequirements()
+        fitting = [target for target in known if requirements.fit(target)]
+        asked = f"matches {requirements.model_dump_json(exclude_none=True)}."
+    if not fitting:
+        raise ServiceError(
+            "no-target",
+            f"No known target {asked}",
+            f"Choose among {_ids(known)}, or start a worker for the one you need.",
+            [Evidence(target.title, subject=target.id) for target in known],
+        )
+    return fitting
+
+
+def _ids(targets: Sequence[Target]) -> str:
+    return ", ".join(target.id for target in targets)

@@ -1,0 +1,65 @@
+"""What an engine is built for."""
+
+import hashlib
+import re
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, computed_field
+
+from engine_service.options.build_options import BuildOptions, Precision
+
+Builder = Literal["tensorrt", "tensorrt-rtx"]
+BUILDER_TITLES: dict[Builder, str] = {"tensorrt": "TensorRT", "tensorrt-rtx": "TensorRT-RTX"}
+_Word = Annotated[str, Field(max_length=200, pattern=r"^[^\x00-\x1f]*$")]
+
+
+class PluginLibrary(BaseModel):
+    sha256: _Word
+    operators: list[_Word]
+
+
+class Target(BaseModel):
+    """A builder of an exact version on one platform and GPU model, and what it can honour."""
+
+    builder: Builder
+    version: Annotated[str, Field(pattern=r"^[0-9]{1,4}(\.[0-9]{1,4}){1,4}(\.?[a-z]{1,8}[0-9]{0,4})?$")]
+    platform: _Word
+    gpu: _Word | None = None
+    compute_capability: int | None = None
+    cuda_version: _Word | None = None
+    integrated: bool = False
+    """The GPU shares the host's memory, as on a Jetson."""
+    dla_cores: int = 0
+    strongly_typed_only: bool = False
+    """There are no precision flags, so precision is set by rewriting the graph."""
+    precisions: list[Precision] = []
+    options: list[_Word] = []
+    """Names of the build options that it can honour."""
+    option_values: dict[_Word, list[_Word]] = {}
+    """For options of which it honours only some values, those values."""
+    plugin_operators: list[_Word] = []
+    """Operators that its built-in plugins implement."""
+    plugins: dict[_Word, PluginLibrary] = {}
+
+    @property
+    def version_numbers(self) -> tuple[int, ...]:
+        return tuple(int(part) for part in re.findall(r"\d+", self.version)[:4])
+
+    @property
+    def title(self) -> str:
+        return f"{BUILDER_TITLES[self.builder]} {self.version}" + (f" on {self.gpu}" if self.gpu else "")
+
+    def is_strongly_typed(self, options: BuildOptions) -> bool:
+        return self.strongly_typed_only or options.strongly_typed
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def id(self) -> str:
+        """Readable, and safe as a queue name. Workers share an id only if they would build the same engines."""
+        parts = [self.builder, self.version, self.platform, self.gpu]
+        slug = re.sub(r"[^a-z0-9._]+", "-", "-".join(part for part in parts if part).lower()).strip("-")
+        if self.gpu is None and not self.plugins:
+            return slug
+        plugins = sorted((name, library.sha256) for name, library in self.plugins.items())
+        details = (self.gpu, self.compute_capability, self.cuda_version, self.dla_cores, plugins)
+        return f"{slug[:180]}-{hashlib.sha256(repr(details).encode()).hexdigest()[:6]}"

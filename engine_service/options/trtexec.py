@@ -1,0 +1,291 @@
+"""Reads trtexec's flags into build options."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from engine_service.errors import Evidence, Finding, ServiceError
+from engine_service.options import trtexec_flags as table
+from engine_service.options.shapes import parse_shape
+from engine_service.options.sizes import format_size, parse_size_bytes
+from engine_service.options.validation import did_you_mean
+
+_BOUNDS = ("min", "opt", "max")
+# These also take their value after a space, which trtexec's own flags never do.
+_OWN_VALUE_FLAGS = (
+    "dim",
+    "fix-shapes",
+    "keep-fp32",
+    "min-cosine",
+    "pin-tactics",
+    "samples",
+    "cut-inputs",
+    "cut-outputs",
+)
+
+
+@dataclass
+class ParsedFlags:
+    options: dict[str, Any] = field(default_factory=dict)
+    """Raw values, still to be validated as `BuildOptions`."""
+    files: dict[str, str] = field(default_factory=dict)
+    """Paths on the client's machine, by flag."""
+    notes: list[Finding] = field(default_factory=list)
+    arguments: list[str] = field(default_factory=list)
+    """Words that are not flags."""
+    words: list[str] = field(default_factory=list)
+    """The flags, each as one word."""
+
+
+def parse_flags(words: Sequence[str]) -> ParsedFlags:
+    """Refuses with every bad flag at once."""
+    reader = _FlagReader()
+    complaints = []
+    remaining = iter(words)
+    for word in remaining:
+        if not word.startswith("-"):
+            reader.parsed.arguments.append(word)
+            continue
+        flag, equals, value = word.removeprefix("--").partition("=")
+        if not equals and flag in _OWN_VALUE_FLAGS:
+            value = next(remaining, "")
+        reader.parsed.words.append(f"--{flag}={value}" if value else f"--{flag}")
+        try:
+            reader.read(flag, value)
+        except ValueError as error:
+            complaints.append(Evidence(str(error), subject=word.partition("=")[0]))
+    if complaints:
+        raise ServiceError(
+            "invalid-options",
+            "; ".join(f"{complaint.subject}: {complaint.text}" for complaint in complaints),
+            "Correct or remove those flags.",
+            complaints,
+        )
+    return reader.finish()
+
+
+def plugin_name(path: str) -> str:
+    """`/opt/libmy_ops.so.1` is asked for as `my_ops`; the path itself never reaches a worker."""
+    filename = re.split(r"[/\\]", path)[-1]
+    library = re.fullmatch(r"(?:lib)?(.+?)\.(?:so(?:\.\d+)*|dll)", filename)
+    return library[1] if library else filename
+
+
+def _items(value: str) -> list[str]:
+    return [item.strip() for item in value.split(",") if item.strip()]
+
+
+def _named_items(value: str, example: str) -> Iterator[tuple[str, str]]:
+    for item in _items(value):
+        name, _, rest = item.rpartition(":")
+        if not name:
+            raise ValueError(f"{item!r} needs a name, as in {example}")
+        yield (name[1:-1] if len(name) > 2 and name[0] == name[-1] and name[0] in "'\"" else name), rest
+
+
+def _named_shapes(value: str) -> dict[str, list[int]]:
+    shapes: dict[str, list[int]] = {}
+    for name, text in _named_items(value, "images:1x3x224x224"):
+        shape = parse_shape(text)
+        if shapes.setdefault(name, shape) != shape:
+            raise ValueError(f"{name} is given two different shapes")
+    return shapes
+
+
+def _integer(value: str) -> int:
+    if not re.fullmatch(r"-?\d{1,19}", value, re.ASCII):
+        raise ValueError(f"{value!r} is not a whole number")
+    return int(value)
+
+
+def _choose(value: str, choices: dict[str, str]) -> str:
+    for spelling, choice in choices.items():
+        if spelling.lower() == value.lower():
+            return choice
+    raise ValueError(f"{value!r} is not one of {', '.join(choices)}")
+
+
+class _FlagReader:
+    def __init__(self) -> None:
+        self.parsed = ParsedFlags()
+        self._options = self.parsed.options
+        self._profiles: dict[int, dict[str, dict[str, list[int]]]] = defaultdict(dict)
+        self._profile_index = 0
+        self._inference_shapes: dict[str, list[int]] = {}
+        self._ignored: list[Evidence] = []
+        self._value_readers: dict[str, Callable[[str, str], None]] = {
+            **dict.fromkeys(table.INTEGERS, self._read_integer),
+            **dict.fromkeys(table.CHOICES, self._read_choice),
+            **dict.fromkeys([*table.NAME_LISTS, *table.PLUGIN_LISTS], self._read_names),
+            **dict.fromkeys([*table.UPLOADED_FILES, *table.CLIENT_FILES], self.parsed.files.__setitem__),
+            **dict.fromkeys([f"{bound}Shapes{use}" for bound in _BOUNDS for use in ("", "Calib")], self._read_bound),
+            **dict.fromkeys(["workspace", "memPoolSize"], self._read_pools),
+            **dict.fromkeys(["layerPrecisions", "layerOutputTypes", "layerDeviceTypes"], self._read_layer_settings),
+            **dict.fromkeys(["inputIOFormats", "outputIOFormats"], self._read_formats),
+            **dict.fromkeys(["tacticSources", "preview"], self._read_toggles),
+            "profile": self._read_profile,
+            "shapes": lambda _, value: self._inference_shapes.update(_named_shapes(value)),
+            "sparsity": self._read_sparsity,
+            "useRuntime": self._read_runtime,
+            "dim": self._read_axes,
+            "fix-shapes": lambda _, value: self._options.setdefault("fixed_shapes", {}).update(_named_shapes(value)),
+            "keep-fp32": self._read_fp32_nodes,
+            "min-cosine": lambda _, value: self._set("min_cosine", value),
+            "pin-tactics": lambda _, value: self._set("pin_tactics", value),
+        }
+        self._switches = [*table.PRECISION_SWITCHES, *table.SWITCHES, *table.OWN_SWITCHES, "best", "stripAllWeights"]
+
+    def read(self, flag: str, value: str) -> None:
+        if flag in self._value_readers:
+            if not value:
+                raise ValueError(f"it needs a value after '=', as in --{flag}=VALUE")
+            self._value_readers[flag](flag, value)
+        elif flag in self._switches:
+            if value.lower() not in ("", "1", "true"):
+                raise ValueError(
+                    "it is a switch, which trtexec turns on whatever the value; leave it out to turn it off"
+                )
+            self._read_switch(flag)
+        elif flag in table.NO_EFFECT:
+            self._ignored.append(Evidence(table.NO_EFFECT[flag], subject=f"--{flag}"))
+        elif flag in table.REFUSED or flag.startswith(table.TUNER_PREFIXES):
+            raise ValueError(table.REFUSED.get(flag, table.REFUSED["setBuildRoute"]))
+        else:
+            known = [f"--{name}" for name in (*self._value_readers, *self._switches, *table.NO_EFFECT)]
+            raise ValueError("there is no such flag." + did_you_mean(f"--{flag}", known))
+
+    def finish(self) -> ParsedFlags:
+        count = max(self._profiles, default=0) + 1
+        if count > 1 and (gaps := [index for index in range(count) if not self._profiles.get(index)]):
+            raise ServiceError(
+                "invalid-options",
+                f"Profile {gaps[0]} has no shapes.",
+                "Number the profiles from --profile=0 without gaps, each followed by its shape flags.",
+            )
+        for index in range(count):
+            for name, shape in self._inference_shapes.items():
+                self._profiles[index].setdefault(name, {"opt": shape})
+        if self._profiles:
+            self._options["profiles"] = [self._profiles[index] for index in range(count)]
+        if self._options.get("strongly_typed") and set(self._options.get("precision", [])) - {"fp32"}:
+            self._note(
+                "The graph is converted to the precision asked for; trtexec would ignore it when strongly typed."
+            )
+        if self._ignored:
+            flags = ", ".join(str(item.subject) for item in self._ignored)
+            message = f"These flags have no effect here: {flags}."
+            self.parsed.notes.append(Finding("flag-ignored", "info", message, "You can leave them out.", self._ignored))
+        return self.parsed
+
+    def _note(self, message: str) -> None:
+        self.parsed.notes.append(Finding("flag-adjusted", "info", message, "Check that this is what you meant."))
+
+    def _set(self, option: str, value: object) -> None:
+        if self._options.setdefault(option, value) != value:
+            raise ValueError(f"an earlier flag already set {option} to {self._options[option]}")
+
+    def _read_switch(self, flag: str) -> None:
+        if flag == "best":
+            self._options.setdefault("precision", []).extend(["fp16", "int8"])
+        elif flag == "stripAllWeights":
+            self._options.update(strip_weights=True, refit=True)
+        elif flag in table.PRECISION_SWITCHES:
+            self._options.setdefault("precision", []).append(table.PRECISION_SWITCHES[flag])
+        else:
+            self._set(*(table.SWITCHES | table.OWN_SWITCHES)[flag])
+
+    def _read_integer(self, flag: str, value: str) -> None:
+        number = _integer(value)
+        if number != -1:  # trtexec's spelling of "not set"
+            self._set(table.INTEGERS[flag], number)
+
+    def _read_choice(self, flag: str, value: str) -> None:
+        option, choices = table.CHOICES[flag]
+        self._set(option, _choose(value, choices))
+
+    def _read_names(self, flag: str, value: str) -> None:
+        if flag in table.PLUGIN_LISTS:
+            self._options.setdefault(table.PLUGIN_LISTS[flag], []).extend(map(plugin_name, _items(value)))
+        else:
+            self._options.setdefault(table.NAME_LISTS[flag], []).extend(_items(value))
+
+    def _read_profile(self, _: str, value: str) -> None:
+        self._profile_index = _integer(value)
+        if self._profile_index in self._profiles or not 0 <= self._profile_index < 256:
+            raise ValueError(f"profile {value} is repeated or out of range")
+        self._profiles[self._profile_index] = {}
+
+    def _read_bound(self, flag: str, value: str) -> None:
+        is_calibration = flag.endswith("Calib")
+        profile = (
+            self._options.setdefault("calibration_shapes", {})
+            if is_calibration
+            else self._profiles[self._profile_index]
+        )
+        for name, shape in _named_shapes(value).items():
+            if profile.setdefault(name, {}).setdefault(flag[:3], shape) != shape:
+                raise ValueError(f"{name} is given two different shapes; start another profile with --profile=N")
+
+    def _read_axes(self, _: str, value: str) -> None:
+        for item in _items(value):
+            axis, _, sizes = item.rpartition("=")
+            if not axis:
+                raise ValueError(f"{item!r} needs an axis name, as in batch=1:4:8")
+            if self._options.setdefault("dims", {}).setdefault(axis, sizes) != sizes:
+                raise ValueError(f"{axis} is given two different ranges")
+
+    def _read_pools(self, flag: str, value: str) -> None:
+        for pool, size in [("workspace", value)] if flag == "workspace" else _named_items(value, "workspace:2G"):
+            option, size_bytes = _choose(pool, table.MEMORY_POOLS), parse_size_bytes(size)
+            if option == "dla_sram_bytes" and size_bytes.bit_count() > 1:
+                size_bytes = 1 << (size_bytes.bit_length() - 1)
+                self._note(f"dlaSRAM is rounded down to {format_size(size_bytes)}, a power of two, as trtexec does.")
+            self._set(option, size_bytes)
+
+    def _read_layer_settings(self, flag: str, value: str) -> None:
+        for layer, setting in _named_items(value, "conv1:GPU" if flag == "layerDeviceTypes" else "conv1:fp32"):
+            if flag == "layerDeviceTypes":
+                self._set_for_layer("layer_devices", layer, setting.upper())
+            elif flag == "layerPrecisions":
+                self._set_for_layer("layer_precisions", layer, setting.lower())
+            else:
+                self._set_for_layer("layer_output_types", layer, setting.lower().split("+"))
+
+    def _read_fp32_nodes(self, _: str, value: str) -> None:
+        for node in _items(value):
+            self._set_for_layer("layer_precisions", node, "fp32")
+
+    def _set_for_layer(self, option: str, layer: str, setting: object) -> None:
+        settings = self._options.setdefault(option, {})
+        settings.pop(layer, None)  # later entries win, so a repeat moves to the end
+        settings[layer] = setting
+
+    def _read_formats(self, flag: str, value: str) -> None:
+        entries = [item.lower().rpartition(":") for item in _items(value)]
+        formats = [{"type": data_type or None, "formats": names.split("+")} for data_type, _, names in entries]
+        self._set("input_formats" if flag == "inputIOFormats" else "output_formats", formats)
+
+    def _read_toggles(self, flag: str, value: str) -> None:
+        for item in _items(value):
+            if item[0] not in "+-":
+                raise ValueError(f"{item!r} needs a + or - before it")
+            option, name = (
+                ("tactic_sources", item[1:].upper()) if flag == "tacticSources" else ("preview_features", item[1:])
+            )
+            self._options.setdefault(option, {})[name] = item[0] == "+"
+
+    def _read_sparsity(self, _: str, value: str) -> None:
+        mode = _choose(value, {mode: mode for mode in ("disable", "enable", "force")})
+        if mode == "force":
+            raise ValueError(
+                "'force' overwrites weights with zeros and ruins the results; prune the model and use 'enable'"
+            )
+        self._set("sparsity", mode == "enable")
+
+    def _read_runtime(self, flag: str, value: str) -> None:
+        if _choose(value, {name: name for name in ("full", "lean", "dispatch")}) == "full":
+            self._ignored.append(Evidence("the full runtime is the default", subject=f"--{flag}"))
+        else:
+            self._set("version_compatible", True)

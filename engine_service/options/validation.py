@@ -1,0 +1,41 @@
+"""Turns pydantic's complaints into the service's error shape."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from difflib import get_close_matches
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from engine_service.errors import Evidence, ServiceError
+
+Parsed = TypeVar("Parsed", bound=BaseModel)
+
+_MOST_COMPLAINTS = 20
+
+
+def did_you_mean(name: str, known_names: Iterable[str]) -> str:
+    """A sentence, with a leading space, that suggests the nearest name; or nothing."""
+    by_lowercase = {known.lower(): known for known in known_names}
+    nearest = get_close_matches(name.lower()[:200], by_lowercase, n=1)
+    return f" Did you mean {by_lowercase[nearest[0]]}?" if nearest else ""
+
+
+def invalid_input(code: str, errors: Sequence[Mapping[str, Any]], known_names: Iterable[str] = ()) -> ServiceError:
+    evidence = []
+    for error in errors[:_MOST_COMPLAINTS]:
+        path = [str(part) for part in error["loc"] if part not in ("body", "query", "path")]
+        text = str(error["msg"]).removeprefix("Value error, ")
+        if error["type"] == "extra_forbidden":
+            text = "There is no such field." + did_you_mean(path[-1], known_names)
+        elif error["type"] == "json_invalid":
+            text, path = f"The body is not valid JSON: {error['ctx']['error']} at character {path[-1]}", []
+        evidence.append(Evidence(text, subject=".".join(path) or None))
+    message = "; ".join(f"{item.subject}: {item.text}" if item.subject else item.text for item in evidence)
+    return ServiceError(code, message, "Correct what the message names and send the request again.", evidence)
+
+
+def validated(model: type[Parsed], given: Mapping[str, Any], code: str = "invalid-request") -> Parsed:
+    try:
+        return model.model_validate(dict(given))
+    except ValidationError as error:
+        raise invalid_input(code, error.errors(), model.model_fields) from error

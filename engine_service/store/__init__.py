@@ -1,0 +1,1 @@
+"""Tables, transactions, and the stores for blobs and logs."""

@@ -1,0 +1,187 @@
+"""Content stored once, by SHA-256. Nothing half-written or damaged is ever read back."""
+
+import hashlib
+import logging
+import secrets
+import time
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sqlalchemy import ColumnElement, and_, delete, exists, select, update
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import Session
+
+from engine_service.errors import ServiceError
+from engine_service.store.chunk_stores import CHUNK_BYTES, ChunkStore, rechunk
+from engine_service.store.database import Database, now, upsert
+from engine_service.store.tables import Base, BlobRow, LooseKeyRow
+
+logger = logging.getLogger(__name__)
+
+_TOUCH_INTERVAL_S = 30
+_CRC_BYTES = 4
+
+
+def _crc(chunk: bytes) -> bytes:
+    return zlib.crc32(chunk).to_bytes(_CRC_BYTES, "big")
+
+
+def is_unreferenced() -> ColumnElement[bool]:
+    """Drawn from the foreign keys, so that a new table cannot be forgotten."""
+    references = [
+        key.parent
+        for table in Base.metadata.sorted_tables
+        for key in table.foreign_keys
+        if key.column.table.name == BlobRow.__tablename__
+    ]
+    return and_(*(~exists().where(column == BlobRow.sha256) for column in references))
+
+
+@dataclass
+class StagedBlob:
+    """Bytes that are stored but become a blob only by `adopt`."""
+
+    storage_key: str = field(default_factory=lambda: secrets.token_hex(16))
+    sha256: str = ""
+    size_bytes: int = 0
+    chunk_crcs: bytearray = field(default_factory=bytearray)
+
+    def adopt(self, session: Session) -> None:
+        """Call it in the transaction that stores the reference, so that no clean-up can come between the two."""
+        at = now(session)
+        place = {"storage_key": self.storage_key, "chunk_crcs": bytes(self.chunk_crcs), "damaged": False}
+        stored_key, damaged = session.execute(
+            upsert(session, BlobRow)
+            .values(sha256=self.sha256, size_bytes=self.size_bytes, created_at=at, touched_at=at, **place)
+            .on_conflict_do_update(index_elements=["sha256"], set_={"touched_at": at})
+            .returning(BlobRow.storage_key, BlobRow.damaged)
+        ).one()
+        if damaged:
+            session.execute(update(BlobRow).filter_by(sha256=self.sha256).values(place))
+            session.add(LooseKeyRow(storage_key=stored_key, touched_at=0))
+        elif stored_key != self.storage_key:
+            return
+        still_ours = delete(LooseKeyRow).where(LooseKeyRow.storage_key == self.storage_key, LooseKeyRow.touched_at > 0)
+        if session.scalar(still_ours.returning(LooseKeyRow.storage_key)) is None:
+            raise ServiceError("upload-incomplete", "The upload stalled and was cleared.", "Send it again.", status=503)
+
+
+class BlobStore:
+    def __init__(self, database: Database, chunks: ChunkStore) -> None:
+        self._database = database
+        self.chunks = chunks
+
+    @contextmanager
+    def stage(self, content: Iterable[bytes], expected_sha256: str | None = None) -> Iterator[StagedBlob]:
+        """Stores the bytes, and removes them on leaving unless they were adopted."""
+        staged = StagedBlob()
+        with self._database.write() as session:
+            session.add(LooseKeyRow(storage_key=staged.storage_key, touched_at=now(session)))
+        try:
+            self.chunks.write(staged.storage_key, self._measure(staged, content))
+            require_sha256(staged.sha256, expected_sha256)
+            yield staged
+        finally:
+            self._remove_loose(staged.storage_key)
+
+    def _measure(self, staged: StagedBlob, content: Iterable[bytes]) -> Iterator[bytes]:
+        digest, touched_at = hashlib.sha256(), time.monotonic()
+        for chunk in rechunk(content):
+            digest.update(chunk)
+            staged.size_bytes += len(chunk)
+            staged.chunk_crcs += _crc(chunk)
+            if time.monotonic() - touched_at > _TOUCH_INTERVAL_S:
+                touched_at = time.monotonic()
+                with self._database.write() as session:
+                    ours = and_(LooseKeyRow.storage_key == staged.storage_key, LooseKeyRow.touched_at > 0)
+                    session.execute(update(LooseKeyRow).where(ours).values(touched_at=now(session)))
+            yield chunk
+        staged.sha256 = digest.hexdigest()
+
+    def read(self, sha256: str, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        """Each chunk is checked before any of it is handed out."""
+        with self._database.read() as session:
+            columns = select(BlobRow.storage_key, BlobRow.size_bytes, BlobRow.chunk_crcs)
+            row = session.execute(columns.filter_by(sha256=sha256, damaged=False)).one_or_none()
+        if row is None:
+            raise _damaged(sha256)
+        stop = row.size_bytes if stop is None else min(stop, row.size_bytes)
+        positions = range(start // CHUNK_BYTES, -(-stop // CHUNK_BYTES))
+        chunks = self.chunks.read(row.storage_key, positions)
+        for position in positions:
+            chunk = next(chunks, None)
+            if chunk is None or _crc(chunk) != row.chunk_crcs[position * _CRC_BYTES : (position + 1) * _CRC_BYTES]:
+                logger.error("Chunk %d of blob %s is missing or damaged", position, sha256)
+                with self._database.write() as session:
+                    session.execute(update(BlobRow).filter_by(storage_key=row.storage_key).values(damaged=True))
+                raise _damaged(sha256)
+            yield chunk[max(start - position * CHUNK_BYTES, 0) : stop - position * CHUNK_BYTES]
+
+    def save_to(self, sha256: str, path: Path) -> Path:
+        with path.open("wb") as file:
+            file.writelines(self.read(sha256))
+        return path
+
+    def free(self, sha256s: Iterable[str], *, untouched_since: float = float("inf")) -> int:
+        """Removes those that nothing refers to, and returns their size in bytes."""
+        freed_bytes = 0
+        for sha256 in sha256s:
+            unused = delete(BlobRow).where(
+                BlobRow.sha256 == sha256, BlobRow.touched_at <= untouched_since, is_unreferenced()
+            )
+            try:
+                with self._database.write() as session:
+                    row = session.execute(unused.returning(BlobRow.storage_key, BlobRow.size_bytes)).one_or_none()
+                    if row is None:
+                        continue
+                    session.add(LooseKeyRow(storage_key=row.storage_key, touched_at=0))
+            except IntegrityError:  # a reference was committed in the meantime
+                continue
+            self._remove_loose(row.storage_key)
+            freed_bytes += row.size_bytes
+        return freed_bytes
+
+    def clear_loose(self, untouched_since: float) -> int:
+        """Removes what interrupted uploads and deletions left, and returns how many there were."""
+        with self._database.write() as session:
+            # A time of 0 condemns the key: an upload that wakes up can no longer adopt it.
+            condemn = update(LooseKeyRow).where(LooseKeyRow.touched_at <= untouched_since).values(touched_at=0)
+            storage_keys = session.scalars(condemn.returning(LooseKeyRow.storage_key)).all()
+        for storage_key in storage_keys:
+            self._remove_loose(storage_key)
+        return len(storage_keys)
+
+    def _remove_loose(self, storage_key: str) -> None:
+        try:
+            with self._database.read() as session:
+                if session.get(LooseKeyRow, storage_key) is None:
+                    return
+            with self._database.write() as session:  # waits for an adoption whose commit is still in doubt
+                if session.get(LooseKeyRow, storage_key, with_for_update=True) is None:
+                    return
+            self.chunks.delete(storage_key)
+            with self._database.write() as session:
+                session.execute(delete(LooseKeyRow).filter_by(storage_key=storage_key))
+        except Exception:  # must not hide the error that led here; the key stays listed for the next clean-up
+            logger.exception("Could not remove the loose bytes under %s", storage_key)
+
+
+def require_sha256(actual: str, expected: str | None) -> None:
+    if expected is not None and actual != expected:
+        raise ServiceError(
+            "checksum-mismatch",
+            f"The bytes that arrived have SHA-256 {actual}, not the announced {expected}.",
+            "Send the file again, and make sure that nothing is still writing to it.",
+        )
+
+
+def _damaged(sha256: str) -> ServiceError:
+    return ServiceError(
+        "blob-damaged",
+        f"The stored file {sha256} is damaged or gone.",
+        "Upload the model or submit the build again; a damaged file is never reused.",
+        status=410,
+    )

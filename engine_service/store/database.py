@@ -1,0 +1,94 @@
+"""Connections and transactions, alike on SQLite and PostgreSQL."""
+
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import Engine, create_engine, event, make_url, text
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.orm import Session
+
+from engine_service.store.tables import Base
+
+_BUSY_TIMEOUT_S = 60
+# auto_vacuum only takes effect before WAL mode and the first table.
+_SQLITE_PRAGMAS = (
+    "auto_vacuum=INCREMENTAL",
+    "journal_mode=WAL",
+    "synchronous=NORMAL",
+    "secure_delete=OFF",
+    "foreign_keys=ON",
+    "journal_size_limit=67108864",
+)
+_CLOCK_SQL = {
+    "sqlite": text("SELECT (julianday('now') - 2440587.5) * 86400.0"),
+    "postgresql": text("SELECT CAST(EXTRACT(epoch FROM clock_timestamp()) AS double precision)"),
+}
+
+
+def sqlite_url(path: Path) -> str:
+    return make_url("sqlite://").set(database=str(path)).render_as_string()
+
+
+def _open_sqlite(url: str, page_size_bytes: int) -> Engine:
+    engine = create_engine(url, connect_args={"timeout": _BUSY_TIMEOUT_S}, pool_size=8, max_overflow=-1)
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: sqlite3.Connection, _: Any) -> None:
+        connection.isolation_level = None  # transactions are begun explicitly, below
+        is_new = connection.execute("PRAGMA page_count").fetchone()[0] == 0
+        # Setting auto_vacuum takes the write lock, so it is left alone once the file exists.
+        for pragma in (f"page_size={page_size_bytes}", *_SQLITE_PRAGMAS) if is_new else _SQLITE_PRAGMAS[1:]:
+            connection.execute(f"PRAGMA {pragma}")
+
+    return engine
+
+
+class Database:
+    def __init__(self, url: str, *, page_size_bytes: int = 4096) -> None:
+        self.is_sqlite = url.startswith("sqlite")
+        self._one_writer: AbstractContextManager[object] = nullcontext()
+        if self.is_sqlite:
+            self.engine = _open_sqlite(url, page_size_bytes)
+            self._one_writer = threading.Lock()  # wakes the next writer at once, where SQLite would poll
+        else:
+            self.engine = create_engine(
+                make_url(url).set(drivername="postgresql+psycopg"),
+                pool_pre_ping=True,
+                pool_size=10,
+                max_overflow=10,
+                connect_args={"connect_timeout": 5},
+            )
+
+    @contextmanager
+    def read(self) -> Iterator[Session]:
+        """All queries inside see one moment of the database."""
+        with Session(self.engine, expire_on_commit=False) as session:
+            if self.is_sqlite:
+                session.execute(text("BEGIN"))
+            else:
+                session.connection(execution_options={"isolation_level": "REPEATABLE READ"})
+            yield session
+
+    @contextmanager
+    def write(self) -> Iterator[Session]:
+        """Commits on leaving. Not re-entrant. Lock a job before its builds, and both before blobs."""
+        with self._one_writer, Session(self.engine, expire_on_commit=False) as session, session.begin():
+            if self.is_sqlite:
+                session.execute(text("BEGIN IMMEDIATE"))
+            yield session
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+
+def now(session: Session) -> float:
+    return float(session.execute(_CLOCK_SQL[session.get_bind().dialect.name]).scalar_one())
+
+
+def upsert(session: Session, table: type[Base]) -> postgresql.Insert | sqlite.Insert:
+    """An INSERT that offers ON CONFLICT."""
+    return sqlite.insert(table) if session.get_bind().dialect.name == "sqlite" else postgresql.insert(table)

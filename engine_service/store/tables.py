@@ -1,0 +1,279 @@
+"""The schema. Times are seconds since the epoch, by the database's clock.
+
+A build is one request. A job is the work and its result, which identical requests share.
+"""
+
+from typing import Any, ClassVar
+
+from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, LargeBinary, MetaData, Text
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+Document = dict[str, Any]
+# SQLite numbers rows by itself only for a key of type INTEGER, which is 64 bits wide there.
+_Serial = BigInteger().with_variant(Integer, "sqlite")
+
+
+class Base(DeclarativeBase):
+    metadata = MetaData(
+        naming_convention={
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "pk": "pk_%(table_name)s",
+        }
+    )
+    type_annotation_map: ClassVar = {
+        str: Text,
+        int: BigInteger,
+        float: Double,
+        bytes: LargeBinary,
+        Document: JSON(none_as_null=True),
+        list[Any]: JSON(none_as_null=True),
+    }
+
+
+def _owner(column: str) -> ForeignKey:
+    return ForeignKey(column, ondelete="CASCADE")
+
+
+class BlobRow(Base):
+    """A row exists only for content that is stored whole."""
+
+    __tablename__ = "blobs"
+    sha256: Mapped[str] = mapped_column(primary_key=True)
+    storage_key: Mapped[str]
+    size_bytes: Mapped[int]
+    chunk_crcs: Mapped[bytes] = mapped_column(deferred=True)
+    damaged: Mapped[bool] = mapped_column(default=False)
+    created_at: Mapped[float]
+    touched_at: Mapped[float]
+
+
+class LooseKeyRow(Base):
+    """Stored bytes that belong to no blob: still being written, or waiting to be removed."""
+
+    __tablename__ = "loose_keys"
+    storage_key: Mapped[str] = mapped_column(primary_key=True)
+    touched_at: Mapped[float]
+
+
+class BlobChunkRow(Base):
+    """Under SQLite these rows live in a second file, so that large writes do not hold up small ones."""
+
+    __tablename__ = "blob_chunks"
+    storage_key: Mapped[str] = mapped_column(primary_key=True)
+    position: Mapped[int] = mapped_column(primary_key=True)
+    data: Mapped[bytes]
+
+
+class LogRow(Base):
+    """A log is rows of `log_segments` while it grows, and one blob of gzip members once it is sealed."""
+
+    __tablename__ = "logs"
+    id: Mapped[int] = mapped_column(_Serial, primary_key=True)
+    size_bytes: Mapped[int] = mapped_column(default=0)
+    sha256: Mapped[str | None] = mapped_column(ForeignKey("blobs.sha256"), index=True)
+    members: Mapped[list[Any] | None]
+    """For each gzip member: its offset in the text and in the blob."""
+    original_sha256: Mapped[str | None] = mapped_column(ForeignKey("blobs.sha256"), index=True)
+    """An imported file as it came, where that differs from its text."""
+
+
+class LogSegmentRow(Base):
+    __tablename__ = "log_segments"
+    log_id: Mapped[int] = mapped_column(_owner("logs.id"), primary_key=True)
+    end_offset: Mapped[int] = mapped_column(primary_key=True)
+    compressed: Mapped[bytes]
+
+
+class ModelRow(Base):
+    __tablename__ = "models"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    name: Mapped[str]
+    description: Mapped[Document] = mapped_column(deferred=True)
+    onnx_sha256: Mapped[str] = mapped_column(ForeignKey("blobs.sha256"), index=True)
+    outline_sha256: Mapped[str] = mapped_column(ForeignKey("blobs.sha256"), index=True)
+    created_at: Mapped[float]
+    touched_at: Mapped[float]
+    onnx: Mapped[BlobRow] = relationship(foreign_keys=onnx_sha256)
+    files: Mapped[list["ModelFileRow"]] = relationship(cascade="all, delete-orphan", passive_deletes=True)
+
+
+class ModelFileRow(Base):
+    __tablename__ = "model_files"
+    model_id: Mapped[str] = mapped_column(_owner("models.id"), primary_key=True)
+    location: Mapped[str] = mapped_column(primary_key=True)
+    sha256: Mapped[str] = mapped_column(ForeignKey("blobs.sha256"), index=True)
+    blob: Mapped[BlobRow] = relationship(lazy="joined")
+
+
+class TargetRow(Base):
+    __tablename__ = "targets"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    spec: Mapped[Document]
+    retired: Mapped[bool] = mapped_column(default=False)
+    last_seen_at: Mapped[float]
+
+
+class WorkerRow(Base):
+    __tablename__ = "workers"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    name: Mapped[str]
+    target_ids: Mapped[list[Any]]
+    last_seen_at: Mapped[float]
+
+
+class JobRow(Base):
+    __tablename__ = "jobs"
+    __table_args__ = (Index(None, "state", "target_id"),)
+    id: Mapped[int] = mapped_column(_Serial, primary_key=True)
+    state: Mapped[str]
+    cache_key: Mapped[str | None] = mapped_column(index=True)
+    open_key: Mapped[str | None] = mapped_column(unique=True)
+    """The cache key while identical requests may join; being unique, it lets only one of them start the work."""
+    model_id: Mapped[str | None] = mapped_column(ForeignKey("models.id"), index=True)
+    target_id: Mapped[str | None] = mapped_column(ForeignKey("targets.id"))
+    options: Mapped[Document | None]
+    repairable: Mapped[bool] = mapped_column(default=False)
+    priority: Mapped[int] = mapped_column(default=0)
+    timeout_s: Mapped[float | None]
+    cancel_requested: Mapped[bool] = mapped_column(default=False)
+    attempt_id: Mapped[str | None]
+    lease_expires_at: Mapped[float | None]
+    phase: Mapped[str | None]
+    log_id: Mapped[int | None] = mapped_column(ForeignKey("logs.id"), index=True)
+    run_index: Mapped[int | None]
+    """For an import, which of the log's runs this is."""
+    report: Mapped[Document | None]
+    """What the worker reported."""
+    error: Mapped[Document | None]
+    log_findings: Mapped[list[Any] | None]
+    run: Mapped[Document | None] = mapped_column(deferred=True)
+    """What the log says, less its layers and candidates."""
+    layer_count: Mapped[int] = mapped_column(default=0)
+    build_time_s: Mapped[float | None]
+    created_at: Mapped[float]
+    finished_at: Mapped[float | None]
+    model: Mapped[ModelRow | None] = relationship()
+    target: Mapped[TargetRow | None] = relationship()
+    files: Mapped[list["JobFileRow"]] = relationship(cascade="all, delete-orphan", passive_deletes=True)
+    attempts: Mapped[list["AttemptRow"]] = relationship(
+        order_by="AttemptRow.number", cascade="all, delete-orphan", passive_deletes=True
+    )
+
+
+class JobFileRow(Base):
+    """An input, under the name of its option, or an output, under its role."""
+
+    __tablename__ = "job_files"
+    job_id: Mapped[int] = mapped_column(_owner("jobs.id"), primary_key=True)
+    role: Mapped[str] = mapped_column(primary_key=True)
+    sha256: Mapped[str] = mapped_column(ForeignKey("blobs.sha256"), index=True)
+    blob: Mapped[BlobRow] = relationship(lazy="joined")
+
+
+class AttemptRow(Base):
+    __tablename__ = "attempts"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    job_id: Mapped[int] = mapped_column(_owner("jobs.id"), index=True)
+    number: Mapped[int]
+    token_sha256: Mapped[str]
+    worker_id: Mapped[str]
+    worker_name: Mapped[str]
+    log_id: Mapped[int] = mapped_column(ForeignKey("logs.id"), index=True)
+    started_at: Mapped[float]
+    finished_at: Mapped[float | None]
+    outcome: Mapped[str | None]
+
+
+class BuildRow(Base):
+    __tablename__ = "builds"
+    __table_args__ = (Index(None, "state", "serial"), Index(None, "name", "serial"))
+    serial: Mapped[int] = mapped_column(_Serial, primary_key=True)
+    id: Mapped[str] = mapped_column(unique=True)
+    job_id: Mapped[int] = mapped_column(ForeignKey("jobs.id"), index=True)
+    name: Mapped[str]
+    state: Mapped[str]
+    cached: Mapped[bool] = mapped_column(default=False)
+    shared: Mapped[bool] = mapped_column(default=False)
+    request: Mapped[Document | None] = mapped_column(deferred=True)
+    """As it was sent, for a retry."""
+    priority: Mapped[int] = mapped_column(default=0)
+    timeout_s: Mapped[float | None]
+    findings: Mapped[list[Any]] = mapped_column(default=list)
+    """From reading the flags, and from preflight."""
+    error: Mapped[Document | None]
+    """Set only where this request ended apart from the work that it shared."""
+    created_at: Mapped[float]
+    finished_at: Mapped[float | None]
+    job: Mapped[JobRow] = relationship()
+    labels: Mapped[list["LabelRow"]] = relationship(cascade="all, delete-orphan", passive_deletes=True)
+    events: Mapped[list["EventRow"]] = relationship(
+        order_by="EventRow.id", cascade="all, delete-orphan", passive_deletes=True
+    )
+
+
+class LabelRow(Base):
+    __tablename__ = "build_labels"
+    __table_args__ = (Index(None, "key", "value"),)
+    build_serial: Mapped[int] = mapped_column(_owner("builds.serial"), primary_key=True)
+    key: Mapped[str] = mapped_column(primary_key=True)
+    value: Mapped[str]
+
+
+class EventRow(Base):
+    __tablename__ = "build_events"
+    id: Mapped[int] = mapped_column(_Serial, primary_key=True)
+    build_serial: Mapped[int] = mapped_column(_owner("builds.serial"), index=True)
+    at: Mapped[float]
+    state: Mapped[str]
+    detail: Mapped[str]
+
+
+class LayerRow(Base):
+    """`document` is the whole layer; the other columns repeat what is searched."""
+
+    __tablename__ = "layers"
+    job_id: Mapped[int] = mapped_column(_owner("jobs.id"), primary_key=True)
+    position: Mapped[int] = mapped_column(primary_key=True)
+    name: Mapped[str]
+    type: Mapped[str | None]
+    device: Mapped[str]
+    precision: Mapped[str | None]
+    tactic_id: Mapped[str | None]
+    tactic_name: Mapped[str | None]
+    document: Mapped[Document]
+
+
+class CandidateRow(Base):
+    __tablename__ = "candidates"
+    job_id: Mapped[int] = mapped_column(_owner("jobs.id"), primary_key=True)
+    position: Mapped[int] = mapped_column(primary_key=True)
+    layer_name: Mapped[str]
+    layer_index: Mapped[int | None]
+    formats: Mapped[str]
+    runner: Mapped[str | None]
+    tactic_id: Mapped[str | None]
+    tactic_name: Mapped[str | None]
+    time_ms: Mapped[float | None]
+    skip_reason: Mapped[str | None]
+    requested_bytes: Mapped[float | None]
+    """A float, because the builder can ask for more than a signed 64-bit number holds."""
+    available_bytes: Mapped[float | None]
+    won: Mapped[bool]
+    final: Mapped[bool]
+    source: Mapped[str]
+    operation: Mapped[str | None]
+    line: Mapped[int | None]
+    column: Mapped[int | None]
+
+
+class TokenRow(Base):
+    """Revoked tokens stay, since open access must not come back."""
+
+    __tablename__ = "tokens"
+    name: Mapped[str] = mapped_column(primary_key=True)
+    role: Mapped[str]
+    sha256: Mapped[str] = mapped_column(unique=True)
+    created_at: Mapped[float]
+    revoked_at: Mapped[float | None]

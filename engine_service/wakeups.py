@@ -1,0 +1,34 @@
+"""The Celery app and queue names. A message only wakes a worker, which then asks the API for work."""
+
+from celery import Celery
+
+WAKE_TASK = "engine_service.wake"
+EMBEDDED_BROKER_URL = "memory://"
+
+_REDIS_OPTIONS = {
+    "visibility_timeout": 43200,
+    "socket_timeout": 5,
+    "socket_connect_timeout": 5,
+    "socket_keepalive": True,
+    "health_check_interval": 5,
+    "retry_on_timeout": True,
+}
+
+
+def queue_name(target_id: str) -> str:
+    return f"engine-service.{target_id}"
+
+
+def create_celery_app(broker_url: str) -> Celery:
+    app = Celery("engine-service", broker=broker_url.replace("valkey", "redis", broker_url.startswith("valkey")))
+    app.conf.update(
+        task_ignore_result=True,
+        task_acks_late=True,
+        # With a prefetch of 1, one failed acknowledgement leaves a worker alive but deaf. 0 is safe with the solo pool.
+        worker_prefetch_multiplier=0,
+        worker_enable_remote_control=False,
+        broker_connection_max_retries=None,
+        broker_connection_retry_on_startup=True,
+        broker_transport_options={"polling_interval": 0.05} if broker_url == EMBEDDED_BROKER_URL else _REDIS_OPTIONS,
+    )
+    return app

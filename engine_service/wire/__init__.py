@@ -1,0 +1,1 @@
+"""The JSON that travels between the server, its clients and its workers."""

@@ -1,0 +1,27 @@
+"""Models."""
+
+from datetime import datetime
+
+from pydantic import BaseModel
+
+from engine_service.graph.contracts import ModelDescription
+from engine_service.options.build_options import Sha256
+from engine_service.wire.common import RequestBody, StoredFile
+
+
+class Model(BaseModel):
+    id: str
+    """The SHA-256 of the .onnx file; with external data, of the list of all its files' hashes."""
+    name: str
+    size_bytes: int
+    created_at: datetime
+    description: ModelDescription
+    onnx: StoredFile
+    files: dict[str, StoredFile]
+    """External data, by location."""
+    missing_files: list[str]
+
+
+class ModelFiles(RequestBody):
+    files: dict[str, Sha256]
+    """Uploaded files, by the location that the model gives them."""

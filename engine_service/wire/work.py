@@ -1,0 +1,94 @@
+"""The exchange between the server and a worker."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from engine_service.errors import Finding, Problem
+from engine_service.graph.contracts import Accuracy, Repair
+from engine_service.options.build_options import BuildOptions
+from engine_service.options.targets import Target
+from engine_service.wire.builds import EngineFacts
+from engine_service.wire.common import Name, StoredFile
+
+ATTEMPT_TOKEN_HEADER = "X-Attempt-Token"
+OutputRole = Literal["engine", "prepared-model", "calibration-cache", "timing-cache"]
+
+
+class Announcement(BaseModel):
+    name: Name
+    targets: list[Target] = Field(max_length=64)
+
+
+class Welcome(BaseModel):
+    lease_s: float
+
+
+class Assignment(BaseModel):
+    attempt_id: str
+    token: str
+    target_id: str
+    model_id: str
+    onnx: StoredFile
+    external_files: dict[str, StoredFile]
+    input_files: dict[str, StoredFile]
+    """By the option that names them."""
+    options: BuildOptions
+    repairable: bool
+    timeout_s: float
+    lease_s: float
+    max_log_bytes: int
+
+
+class Heartbeat(BaseModel):
+    phase: Annotated[str, Field(pattern=r"^[^\x00]{0,300}$")] | None = None
+
+
+class HeartbeatReply(BaseModel):
+    cancel: bool
+    timeout_s: float
+    """It grows when a more patient request joins the work."""
+
+
+class LogPosition(BaseModel):
+    size_bytes: int
+
+
+class AttemptReport(BaseModel):
+    outcome: Literal["succeeded", "failed", "cancelled", "released"]
+    """`released` hands the work back, at no cost, when a worker stops."""
+    log_size_bytes: int = Field(ge=0)
+    error: Problem | None = None
+    error_is_fallback: bool = False
+    """The builder said no; the log probably holds a better reason than `error`."""
+    findings: list[Finding] = []
+    repairs: list[Repair] = []
+    accuracy: Accuracy | None = None
+    engine: EngineFacts | None = None
+
+
+class Worker(BaseModel):
+    id: str
+    name: str
+    targets: list[str]
+    online: bool
+    last_seen_at: datetime
+    builds: list[str]
+    """The builds that it is working on."""
+
+
+class TargetStatus(BaseModel):
+    id: str
+    target: Target
+    online_workers: int
+    queued: int
+    running: int
+
+
+def timeout_problem(timeout_s: float, phase: str | None) -> Problem:
+    return Problem(
+        "timeout",
+        f"The build was stopped at its time limit of {timeout_s:g} s" + (f", during: {phase}." if phase else "."),
+        "Submit it again with a longer timeout, or with a lower --builderOptimizationLevel.",
+    )

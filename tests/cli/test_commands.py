@@ -1,0 +1,114 @@
+"""The command line, as a user runs it."""
+
+import hashlib
+import json
+import os
+import pty
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from engine_service.cli.local_server import DataFolder
+from engine_service.client import ServiceError
+from engine_service.wire.common import StoredFile
+from tests import models
+from tests.servers import COMMAND, environment, eventually, run_cli
+
+
+def test_build_list_show_logs_download(server, tmp_path):
+    path = models.small(tmp_path, "net.onnx", batch="batch")
+    done = server.cli("build", path, "--shapes=images:2x3x32x32", "--saveEngine=a.engine", "--json", cwd=tmp_path)
+    build = json.loads(done.stdout)
+    assert (done.returncode, build["state"], build["name"]) == (0, "succeeded", "net")
+    assert hashlib.sha256((tmp_path / "a.engine").read_bytes()).hexdigest() == build["engine"]["sha256"]
+
+    listed = json.loads(server.cli("list", "--model", build["model"]["id"], "--json").stdout)
+    assert [item["id"] for item in listed["items"]] == [build["id"]]
+    assert "TensorRT-RTX" in server.cli("show", build["id"]).stdout
+    assert "Engine generation completed" in server.cli("logs", "-f", build["id"]).stdout
+    assert "chosen at load time" in server.cli("layers", build["id"]).stdout
+    assert server.cli("download", build["id"], cwd=tmp_path).returncode == 0
+    assert (tmp_path / build["engine"]["filename"]).read_bytes() == (tmp_path / "a.engine").read_bytes()
+
+
+def test_exit_statuses(server, tmp_path):
+    (tmp_path / "kept.engine").write_text("old")
+    squeezenet = models.LIGHT / "light_squeezenet.onnx"
+    failed = server.cli("build", squeezenet, "--workspace=1B", "--saveEngine=kept.engine", "--json", cwd=tmp_path)
+    assert (failed.returncode, json.loads(failed.stdout)["state"]) == (1, "failed")
+    assert (tmp_path / "kept.engine").read_text() == "old"
+
+    for arguments, code in [
+        (["build", squeezenet, "--useDLACore=0"], "option-unsupported"),
+        (["build", squeezenet, "--workspace", "5"], "invalid-options"),
+        (["build", squeezenet, "--saveEngine=/no/such/folder/x"], "file-error"),
+        (["build", tmp_path / "absent.onnx"], "file-error"),
+        (["show", "../models"], "not-found"),
+        (["list", "--state=great"], "invalid-request"),
+    ]:
+        refused = server.cli(*arguments, "--json")
+        assert (refused.returncode, json.loads(refused.stdout)["error"]["code"]) == (2, code)
+
+    unreachable = run_cli("list", "--json", url="http://127.0.0.1:1")
+    assert (unreachable.returncode, json.loads(unreachable.stdout)["error"]["code"]) == (3, "server-unreachable")
+
+
+def test_a_terminal_shows_progress_and_ctrl_c_cancels(server, tmp_path):
+    terminal, its_other_end = pty.openpty()
+    subprocess.run(["stty", "cols", "120", "rows", "40"], stdin=its_other_end, check=True)
+    command = [COMMAND, "build", models.slow(tmp_path), "--json"]
+    settings = environment(url=server.url, token=server.token)
+    with subprocess.Popen(command, env=settings, stdout=subprocess.PIPE, stderr=its_other_end) as process:
+        os.close(its_other_end)
+        shown = b""
+        while b"refit engines" not in shown:
+            shown += os.read(terminal, 4096)
+        process.send_signal(signal.SIGINT)
+        assert json.load(process.stdout)["state"] == "cancelled"
+    os.close(terminal)
+    assert process.returncode == 1 and b"Uploading slow.onnx" in shown
+
+
+def test_cancel(server, tmp_path):
+    queued = json.loads(server.cli("build", models.slow(tmp_path), "--no-wait", "--json").stdout)
+    assert json.loads(server.cli("cancel", queued["id"], "--json").stdout)["state"] == "cancelled"
+    assert server.cli("show", queued["id"], "--wait").returncode == 1
+
+
+def test_a_download_that_does_not_match_never_appears(client, tmp_path):
+    build = client.build(models.small(tmp_path))
+    (tmp_path / "out").mkdir()
+    wrong = StoredFile(sha256="0" * 64, size_bytes=build.engine.size_bytes)
+    with pytest.raises(ServiceError, match="discarded"):
+        client.transport.download(f"/builds/{build.id}/engine", wrong, tmp_path / "out/x.engine")
+    assert list((tmp_path / "out").iterdir()) == []
+
+
+def test_calls_at_once_share_one_server_that_ends_with_the_last(tmp_path):
+    for package in ("workers", "migrations"):
+        (tmp_path / package).mkdir()
+        (tmp_path / package / "__init__.py").write_text("raise SystemExit('the wrong package')")
+    same = models.small(tmp_path, "same.onnx")
+    paths = [same, same, models.small(tmp_path, "other.onnx")]
+
+    def build(number):
+        arguments = ("build", paths[number], f"--saveEngine={number}.engine", "--json")
+        return run_cli(*arguments, cwd=tmp_path, data_dir=tmp_path / "data")
+
+    with ThreadPoolExecutor() as pool:
+        builds = [json.loads(done.stdout) for done in pool.map(build, range(3))]
+    assert [build["state"] for build in builds] == ["succeeded"] * 3
+    assert sum(build["cached"] or build["shared"] for build in builds) == 1
+    eventually(lambda: not DataFolder(tmp_path / "data").has_server())
+    assert len(json.loads(run_cli("list", "--json", data_dir=tmp_path / "data").stdout)["items"]) == 3
+
+
+def test_a_call_finds_the_server_on_its_data_folder_and_a_second_server_is_refused(start_server):
+    server = start_server()
+    data_dir = server.settings["data_dir"]
+    assert json.loads(run_cli("workers", "--json", data_dir=data_dir).stdout)["items"][0]["online"]
+    second = run_cli("serve", "--port=0", data_dir=data_dir)
+    assert second.returncode == 2 and server.url in second.stderr
+    assert server.process.poll() is None

@@ -1,0 +1,41 @@
+"""Models for the tests, generated."""
+
+import itertools
+from pathlib import Path
+
+import onnx
+
+from engine_service.graph.example import example_model
+
+LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+_serials = itertools.count()
+
+
+def from_text(body, opset=17, domains=""):
+    return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : {opset}{domains}]>\n{body}')
+
+
+def save(model, folder, name="model.onnx"):
+    """Each saved model is new to the cache."""
+    model.doc_string = f"{folder} {next(_serials)}"
+    onnx.save(model, folder / name)
+    return folder / name
+
+
+def small(folder, name="model.onnx", batch=1):
+    return save(example_model(batch), folder, name)
+
+
+def slow(folder):
+    """The builder takes about ten seconds over it."""
+    body = """gru (float[3,1,2] X, float[1,18,2] W, float[1,18,6] R) => (float[3,1,1,6] Y, float[3,1,6] H) {
+        Y, H = GRU <hidden_size = 6, layout = 1> (X, W, R)
+    }"""
+    return save(from_text(body, opset=22), folder, "slow.onnx")
+
+
+CRASHES = {
+    "SIGFPE": "g (float[1,3,8,8] x) => (float[] y) { y = DepthToSpace <blocksize = 0> (x) }",
+    "SIGSEGV": 'g (float[2,4] x) => (float[] y) { y = Loop ("", "", x) <body = empty () => () {}> }',
+}

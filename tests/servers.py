@@ -1,0 +1,107 @@
+"""Real `engine-service` processes, started and ended by the tests."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+
+from engine_service.client import Client
+
+COMMAND = str(Path(sys.executable).with_name("engine-service"))
+
+
+def environment(**settings):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("ENGINE_SERVICE_")}
+    return inherited | {f"ENGINE_SERVICE_{name.upper()}": str(value) for name, value in settings.items() if value}
+
+
+def run_cli(*arguments, cwd=None, stdin=None, **settings):
+    command = [COMMAND, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=environment(**settings), input=stdin, capture_output=True, text=True)
+
+
+def eventually(condition, timeout_s=60):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return value
+
+
+class Process:
+    def __init__(self, folder, arguments, settings):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.arguments, self.settings = folder, arguments, {"data_dir": folder / "data"} | settings
+        self.log_path = folder / "output.log"
+        self.process = None
+
+    def launch(self, *more_arguments):
+        with self.log_path.open("wb") as log:
+            command = [COMMAND, *self.arguments, *more_arguments]
+            self.process = subprocess.Popen(command, env=environment(**self.settings), stdout=log, stderr=log)
+
+    def wait_for_output(self, pattern):
+        def found():
+            assert self.process.poll() is None, self.log_path.read_text()
+            return re.search(pattern, self.log_path.read_text())
+
+        return eventually(found)
+
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def stop(self, signal_number=signal.SIGINT):
+        if self.process is None or self.process.poll() is not None:
+            return
+        self.process.send_signal(signal.SIGCONT)
+        self.process.send_signal(signal_number)
+        try:
+            self.process.wait(30)
+        finally:
+            self.process.kill()
+
+
+class Server(Process):
+    def __init__(self, folder, token=None, **settings):
+        super().__init__(folder, ["serve"], settings)
+        self.port, self.token = 0, token
+
+    def start(self):
+        """A restart keeps the port."""
+        self.launch(f"--port={self.port}")
+        self.url = self.wait_for_output(r"Dashboard and API: (\S+)\n")[1]
+        self.port = httpx.URL(self.url).port
+        self.client = Client(self.url, self.token)
+        headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
+        self.http = httpx.Client(base_url=f"{self.url}/api/v1", headers=headers, timeout=120, trust_env=False)
+        return self
+
+    def cli(self, *arguments, **options):
+        return run_cli(*arguments, url=self.url, token=self.token, **options)
+
+    def wait_until_building(self, build_id):
+        """Until the builder is inside its long compile step."""
+        eventually(lambda: "refit engines" in (self.client.get(build_id).phase or ""))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def refusal(response, status, code):
+    """Checks the one error shape, and returns the error."""
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert set(error) == {"code", "message", "hint", "evidence"}
+    assert error["code"] == code and error["message"] and error["hint"]
+    return error

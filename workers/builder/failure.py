@@ -1,0 +1,28 @@
+"""How a task says no."""
+
+from __future__ import annotations
+
+DISK_FULL_STATUS = 74
+
+
+class BuildFailure(Exception):
+    """With `see_log`, the builder itself refused, and its log says why better than this message does."""
+
+    def __init__(self, code: str, message: str, hint: str, *, see_log: bool = False) -> None:
+        super().__init__(message)
+        self.problem = {"code": code, "message": message, "hint": hint}
+        self.see_log = see_log
+
+
+def not_honoured(option: str, reason: str) -> BuildFailure:
+    return BuildFailure(
+        "option-not-honoured",
+        f"The builder did not take {option}: {reason}.",
+        "No engine was made, since it would not be the one you asked for. Change or leave out that option.",
+    )
+
+
+def read_back(option: str, actual: object, wanted: object) -> None:
+    """TensorRT's setters do not raise when they refuse a value."""
+    if actual != wanted:
+        raise not_honoured(option, f"it was set to {wanted} and reads back as {actual}")

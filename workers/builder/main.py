@@ -1,0 +1,35 @@
+"""Carries out one request and writes its answer."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from .build import build, parse_only
+from .failure import DISK_FULL_STATUS, BuildFailure
+from .probe import probe
+
+_TASKS = {"probe": probe, "parse": parse_only, "build": build}
+
+
+def answer(request: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return {"result": _TASKS[request["task"]](request)}
+    except BuildFailure as failure:
+        return {"error": failure.problem, "error_is_fallback": failure.see_log}
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        os._exit(DISK_FULL_STATUS)  # there may be no room for an answer either
+
+
+def main(request_file: str, answer_file: str) -> None:
+    Path(answer_file).write_text(json.dumps(answer(json.loads(Path(request_file).read_bytes()))), encoding="utf-8")
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # The work is done. Tearing down TensorRT and CUDA in Python's order takes time and can crash.
+    os._exit(0)

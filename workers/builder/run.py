@@ -1,0 +1,18 @@
+"""Started by its path: `python run.py REQUEST_FILE ANSWER_FILE`.
+
+Loads this folder as a package of its own. Putting its parent on the path instead would expose the worker's
+site-packages, which may belong to another Python.
+"""
+
+import importlib
+import importlib.util
+import os
+import sys
+
+if __name__ == "__main__":
+    folder = os.path.dirname(os.path.realpath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != folder]
+    spec = importlib.util.spec_from_file_location("engine_builder", os.path.join(folder, "__init__.py"))
+    assert spec is not None
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    importlib.import_module("engine_builder.main").main(*sys.argv[1:])

@@ -1,0 +1,110 @@
+"""Stays in touch with the server during an attempt: heartbeats, the log, and retries through an outage."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from engine_service.client.work import AttemptClient
+from engine_service.errors import ServiceError
+from workers.builder.console import show_phase
+
+logger = logging.getLogger(__name__)
+
+Answer = TypeVar("Answer")
+StopReason = Literal["cancelled", "stale", "released", "timeout", "log-too-large"]
+
+_LOG_BATCH_BYTES = 1 << 20
+_LOG_INTERVAL_S = 1.0
+_LONGEST_RETRY_WAIT_S = 2.0
+# An internal error that keeps coming back is no outage, and waiting will not mend it.
+_INTERNAL_ERROR_TRIES = 5
+_STOPPING_PATIENCE_S = 3.0
+
+
+class Lease:
+    def __init__(self, client: AttemptClient, work_dir: Path, releasing: threading.Event) -> None:
+        self.log_path, self.phase_path = work_dir / "log", work_dir / "phase"
+        self.timeout_s = client.assignment.timeout_s
+        self.shipped_bytes = 0
+        self._client = client
+        self._releasing = releasing
+        self._started_at = time.monotonic()
+        self._server_verdict: StopReason | None = None
+        self._closed = threading.Event()
+        self._shipping = threading.Lock()
+
+    def __enter__(self) -> "Lease":
+        self.log_path.touch()
+        # Two threads, so that a slow log upload cannot delay a heartbeat.
+        heartbeat_interval_s = min(1.0, self._client.assignment.lease_s / 4)
+        for action, interval_s in ((self._beat, heartbeat_interval_s), (self.ship_log, _LOG_INTERVAL_S)):
+            threading.Thread(target=self._repeat, args=(action, interval_s), daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+
+    @property
+    def phase(self) -> str | None:
+        try:
+            return self.phase_path.read_text(encoding="utf-8")[:300].replace("\x00", "")
+        except OSError:
+            return None
+
+    def show_phase(self, phase: str) -> None:
+        show_phase(self.phase_path, phase)
+
+    def stop_reason(self) -> StopReason | None:
+        if self._server_verdict:
+            return self._server_verdict
+        if self._releasing.is_set():
+            return "released"
+        if self.log_path.stat().st_size > self._client.assignment.max_log_bytes:
+            return "log-too-large"
+        return "timeout" if time.monotonic() - self._started_at > self.timeout_s else None
+
+    def persist(self, request: Callable[[], Answer]) -> Answer:
+        """Repeats a request for as long as the server is away, unless this worker is stopping."""
+        wait_s, internal_errors, give_up_at = 0.1, 0, float("inf")
+        while True:
+            try:
+                return request()
+            except ServiceError as error:
+                internal_errors += error.status == 500
+                if self._releasing.is_set():
+                    give_up_at = min(give_up_at, time.monotonic() + _STOPPING_PATIENCE_S)
+                is_passing = error.status in (408, 500, 503) or error.problem.code == "upload-incomplete"
+                if not is_passing or internal_errors >= _INTERNAL_ERROR_TRIES or time.monotonic() > give_up_at:
+                    raise
+                logger.warning("Will retry: %s", error)
+            time.sleep(wait_s)
+            wait_s = min(wait_s * 2, _LONGEST_RETRY_WAIT_S)
+
+    def ship_log(self) -> None:
+        with self._shipping, self.log_path.open("rb") as log:
+            log.seek(self.shipped_bytes)
+            while text := log.read(min(_LOG_BATCH_BYTES, self._client.assignment.max_log_bytes - self.shipped_bytes)):
+                self._client.append_log(self.shipped_bytes, text)
+                self.shipped_bytes += len(text)
+
+    def _beat(self) -> None:
+        reply = self._client.heartbeat(self.phase)
+        self.timeout_s = reply.timeout_s
+        if reply.cancel:
+            self._server_verdict = "cancelled"
+
+    def _repeat(self, action: Callable[[], None], interval_s: float) -> None:
+        while not self._closed.wait(interval_s):
+            try:
+                action()
+            except ServiceError as error:
+                if error.problem.code == "stale-attempt":
+                    self._server_verdict = "stale"
+                    return
+                logger.debug("The build goes on, although: %s", error)
+            except (OSError, RuntimeError):
+                if not self._closed.is_set():  # otherwise its files or connection have just been cleared away
+                    raise

@@ -1,0 +1,119 @@
+"""One worker: it announces its targets, and builds one thing at a time."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from engine_service.client.transport import Transport
+from engine_service.client.work import WorkerClient
+from engine_service.errors import ServiceError
+from engine_service.wakeups import WAKE_TASK, create_celery_app, queue_name
+from engine_service.wire.work import Announcement
+from workers.attempt import run_attempt
+from workers.discovery import Installation
+from workers.model_cache import ModelCache
+from workers.settings import WorkerSettings
+
+logger = logging.getLogger(__name__)
+
+_POLL_WITHOUT_BROKER_S = 1.0
+# With a broker this only matters while the broker is down.
+_POLL_WITH_BROKER_S = 15.0
+_RETRY_WAIT_S = 1.0
+
+
+class Worker:
+    def __init__(
+        self,
+        worker_id: str,
+        name: str,
+        installations: Sequence[Installation],
+        settings: WorkerSettings,
+        scratch_dir: Path,
+    ) -> None:
+        self.id = worker_id
+        self.announcement = Announcement(name=name, targets=[installation.target for installation in installations])
+        self._installations = {installation.target.id: installation for installation in installations}
+        self._settings = settings
+        self._scratch_dir = scratch_dir
+        self._models = ModelCache(scratch_dir / f"models-{worker_id}", settings.model_cache_bytes)
+        self._busy = threading.Lock()
+        self._draining = threading.Event()
+        self._releasing = threading.Event()
+        self._stopped = threading.Event()
+        self._announcing = threading.Lock()
+
+    def start(self, transport: Transport, broker_url: str | None) -> None:
+        """Raises if the server refuses this worker. Without a broker, the worker polls."""
+        self._client = WorkerClient(transport, self.id)
+        lease_s = self._client.announce(self.announcement).lease_s
+        poll_interval_s = _POLL_WITH_BROKER_S if broker_url else _POLL_WITHOUT_BROKER_S
+        threading.Thread(target=self._stay_online, args=(lease_s,), daemon=True).start()
+        threading.Thread(target=self._poll, args=(poll_interval_s,), daemon=True).start()
+        if broker_url:
+            threading.Thread(target=self._consume_wakeups, args=(broker_url,), daemon=True).start()
+
+    def drain(self) -> None:
+        """Finish the current build, and take no other."""
+        self._draining.set()
+
+    def release(self) -> None:
+        """Stop the current build, and hand it back at no cost."""
+        self._draining.set()
+        self._releasing.set()
+
+    def join(self) -> None:
+        """After `drain` or `release`: waits for the current build's report, then says goodbye."""
+        with self._busy, self._announcing:
+            self._stopped.set()
+            try:
+                self._client.announce(self.announcement.model_copy(update={"targets": []}), timeout_s=2)
+            except ServiceError as error:
+                logger.warning("Could not say goodbye: %s", error)
+
+    def _stay_online(self, lease_s: float) -> None:
+        while not self._stopped.wait(lease_s / 4):
+            with self._announcing:
+                try:
+                    if not self._stopped.is_set():
+                        lease_s = self._client.announce(self.announcement, timeout_s=lease_s / 3).lease_s
+                except ServiceError as error:
+                    logger.warning("Could not announce this worker: %s", error)
+
+    def _poll(self, interval_s: float) -> None:
+        self._work_off_queue()
+        while not self._draining.wait(interval_s):
+            self._work_off_queue()
+
+    def _consume_wakeups(self, broker_url: str) -> None:
+        app = create_celery_app(broker_url)
+
+        def wake() -> None:
+            self._work_off_queue()
+
+        app.task(name=WAKE_TASK, shared=False)(wake)
+        app.set_current()  # for this thread only, so that each worker in a process runs its own task
+        app.WorkController(
+            pool_cls="solo",
+            concurrency=1,
+            queues=[queue_name(target_id) for target_id in self._installations],
+            hostname=self.id,
+            without_mingle=True,
+            without_gossip=True,
+            without_heartbeat=True,
+        ).start()
+
+    def _work_off_queue(self) -> None:
+        with self._busy:
+            while not self._draining.is_set():
+                try:
+                    attempt = self._client.claim()
+                    if attempt is None:
+                        return
+                    logger.info("Starting attempt %s", attempt.assignment.attempt_id)
+                    installation = self._installations[attempt.assignment.target_id]
+                    run_attempt(attempt, installation, self._settings, self._models, self._scratch_dir, self._releasing)
+                except (ServiceError, OSError) as error:
+                    logger.warning("%s", error)
+                    self._draining.wait(_RETRY_WAIT_S)
