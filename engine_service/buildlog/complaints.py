@@ -34,11 +34,12 @@ _WORTH_A_LOOK = re.compile(r"rror|ERROR|ail|ault|bort|Kill|xcept|node|could|stru
 _EXCEPTION = re.compile(r"\b[A-Za-z_][\w.]{0,80}(?:[Ee]rror|Exception|Interrupt|Fail)(?:: |$)")
 _ENDS_ATTEMPT = re.compile(
     r"Building engine failed|Engine creation failed|Engine could not be created|"
-    r"IBuilder::build|In node -?\d+ |Engine set up failed|Parsing model failed|Failed to parse onnx|"
+    r"IBuilder::build\w+: |In node -?\d+ |Engine set up failed|Parsing model failed|Failed to parse onnx|"
     r"Could not find any implementation|Assertion engine\w* != nullptr|Network validation failed"
 )
 _DEFINES_OR_BUILDS = re.compile(
-    r"IBuilder::|ITensor::|INetworkDefinition::|While parsing node|Skipping tactic|Could not find any implementation"
+    r"IBuilder::\w+: |ITensor::|INetworkDefinition::"
+    r"|While parsing node|Skipping tactic|Could not find any implementation"
     r"|\[(?:\w+Node|network|optimizer|graphShapeAnalyzer)\.cpp::"
 )
 _FOLLOWS_FAILURE = re.compile(r"must have at least one output|!= nullptr failed")

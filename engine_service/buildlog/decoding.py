@@ -13,7 +13,7 @@ BLOCK_BYTES = 1 << 18
 _GZIP_MAGIC = b"\x1f\x8b\x08"
 # Build logs shrink 10 to 50 times, and one line repeated about 300 times. Deflate's ceiling is about 1,030.
 _MAX_EXPANSION = 500
-_EXPANSION_GRACE_BYTES = 8 << 20
+_EXPANSION_GRACE_BYTES = 1 << 20
 
 
 def decode(chunks: Iterable[bytes], *, max_text_bytes: int = MAX_TEXT_BYTES) -> Iterator[str]:

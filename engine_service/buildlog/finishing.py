@@ -118,7 +118,7 @@ def _name_nodes(draft: Draft) -> None:
         if error.layer_name or error.survived:
             continue
         named = ("".join(groups) for groups in _LAYER_IN_ERROR.findall(error.text))
-        nodes = [node for name in named for node in draft.origins.get(name) or [_HELPER_SUFFIX.sub("", name)]]
+        nodes = [node for name in named for node in [*draft.origins.get(name, []), _HELPER_SUFFIX.sub("", name)]]
         if operation := _OPERATION_IN_ERROR.search(error.text):
             same_operator = [node for node, operator in draft.operators.items() if operator == operation[1]]
             nodes += same_operator if len(same_operator) == 1 else []

@@ -9,25 +9,35 @@ from engine_service.buildlog.finishing import loose_ends
 from engine_service.buildlog.layers import complete, number_profiles
 from engine_service.buildlog.listing import described_tensor
 from engine_service.buildlog.network import onnx_nodes_in
+from engine_service.buildlog.prefixes import find_prefixes
 from engine_service.buildlog.report import Layer, ProfileRow, Run, Tensor
 from engine_service.buildlog.values import TACTIC, tactic_id
 
 _LAYERS = re.compile(r'"Layers"\s*:\s*\[')
-_BARE_ROWS = re.compile(r'\s*\[(?=\s*\{\s*"(?:count|name|averageMs|Name|Inputs|LayerType)"\s*:)')
-_OBJECT = re.compile(r'\s*\{\s*"(?!log")')
+_BARE_ROWS = re.compile(r'\[(?=\s*\{\s*"(?:count|name|averageMs|Name|Inputs|LayerType)"\s*:)')
+_OPENING = re.compile(r'(?:\[\s*)?\{\s*"(?!log")')
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
 _TACTIC = re.compile(TACTIC, re.ASCII)
+_SIZE = re.compile(r"(-?\d{1,18})(?:\.0)?", re.ASCII)
 _MAX_ROW_CHARS = 4 << 20
 _DECODER = json.JSONDecoder(strict=False)
 
 
 def is_inspector_json(head: str) -> bool:
-    return bool(_BARE_ROWS.match(head) or (_OBJECT.match(head) and _LAYERS.search(head)))
+    return _first_row(head) is not None
+
+
+def _first_row(head: str) -> re.Match[str] | None:
+    """Pasted JSON may follow a few lines of text, but JSON that a log prints is only part of that log."""
+    opening = _OPENING.search(head, 0, 4096)
+    if not opening or find_prefixes(head[: opening.start()]) or "&&&& " in head[: opening.start()]:
+        return None
+    return _BARE_ROWS.match(head, opening.start()) or _LAYERS.search(head, opening.start())
 
 
 def read_inspector_json(texts: Iterator[str]) -> list[Run]:
     head = next(texts)
-    start = _BARE_ROWS.match(head) or _LAYERS.search(head)
+    start = _first_row(head)
     if start is None:
         return []
     rows = _Rows(head[start.end() :], texts)
@@ -92,10 +102,16 @@ def _items(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
+def _dimensions(value: object) -> list[int]:
+    """None at all where one is unreadable, since a shorter shape would mislead."""
+    sizes = [_SIZE.fullmatch(str(size)) if isinstance(size, int | float | str) else None for size in _items(value)]
+    return [max(int(size[1]), -1) for size in sizes if size] if all(sizes) else []
+
+
 def _tensor(row: dict[str, Any]) -> Tensor:
     return described_tensor(
         _text(row.get("Name")),
-        [max(size, -1) for size in _items(row.get("Dimensions")) if type(size) is int and size < 2**63],
+        _dimensions(row.get("Dimensions")),
         _text(row.get("Datatype") or row.get("DataType")),
         _text(row.get("Format/Datatype") or row.get("Format")),
     )

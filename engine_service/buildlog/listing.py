@@ -38,7 +38,8 @@ _TENSOR_NAME_END = re.compile(r", (?:Location|Dimensions|IOMode): ")
 _TACTIC_NAME = re.compile(r", TacticName: ([^,\s]*)")
 _TACTIC_VALUE = re.compile(rf", TacticValue: ({TACTIC})", re.ASCII)
 _BRIEF_TAIL = re.compile(rf"({TACTIC}), ?(.*)", re.ASCII)
-_ARROW = re.compile(r"(?:^|(?<=[\])] ))->")
+# The arrow after the last input, or at the very start; one inside a name follows neither "]" nor ")".
+_ARROW = re.compile(r"->(?<![^\])] ->)(?<![^ ]->)")
 
 
 def described_tensor(name: str, dims: list[int], type_text: str, format_text: str) -> Tensor:

@@ -83,7 +83,7 @@ def _batches(texts: Iterable[str]) -> Iterator[list[Message]]:
             if line or consumed_chars:
                 batch += splitter.split(line, number, consumed_chars)
                 lead, lead_chars, prefix, consumed_chars = splitter.lead, len(splitter.lead), splitter.prefix, 0
-            else:
+            elif not batch or batch[-1].text:
                 batch.append(Message("", NO_PREFIX, number))
         if len(unfinished) > MAX_MESSAGE_CHARS:
             cut = _last_message_start(unfinished)

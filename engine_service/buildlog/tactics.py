@@ -64,9 +64,9 @@ def _skip(draft: Draft, message: Message, tactic: str | None, reason: str) -> Ca
 )
 def _timing(draft: Draft, match: Match, message: Message) -> None:
     _, kernel, tactic, time_ms = match.groups()
+    candidate = _add(draft, message, tactic_id(tactic), "timed", float(time_ms) if time_ms else None)
     if kernel:
-        draft.tuning.next_kernel = (None, sys.intern(kernel))
-    _add(draft, message, tactic_id(tactic), "timed", float(time_ms) if time_ms else None)
+        candidate.tactic_name = sys.intern(kernel)
     draft.run.counts.tactic_timings += 1
 
 

@@ -16,7 +16,7 @@ _TYPE_WORD = re.compile(r"(?i)(?<![a-z])(bfloat16|bf16|float(?:16|32|64)?|half|f
 _TYPE_NAMES = {"float": "fp32", "float32": "fp32", "float64": "fp64", "half": "fp16", "float16": "fp16"}
 _DIMENSION = re.compile(r"(-?\d{1,18})(?::(\d{1,4}))?", re.ASCII)
 # x[Float(1,3,8,8)] up to 8.4, and x (Float[1,3,8,8]) since.
-_TENSOR_SUFFIX = re.compile(r"\[(\w+)\(([-\d,: ]*)\)\]| \((\w+)\[([-\d,: ]*)\]\)", re.ASCII)
+_TENSOR_SUFFIX = re.compile(r"[\[(](?:(\w+)\(([-\d,: ]*)\)\]|(\w+)\[([-\d,: ]*)\]\))", re.ASCII)
 _FORMAT_START = re.compile(r"(?:^|, )(?=[A-Z]\w*\()")
 
 

@@ -41,7 +41,7 @@ NO_IMPLEMENTATION = Cause(
     "No tactic can run a layer",
     "Raise the workspace (--memPoolSize=workspace:N), relax precision constraints, or try a newer TensorRT. "
     "A verbose log says why each tactic was refused.",
-    r"Could not find any implementation for|No implementation (?:of layer|obeys)",
+    r"[Cc]ould not find any implementation for|No implementation (?:of layer|obeys)",
 )
 OUT_OF_MEMORY = Cause(
     "out-of-memory",

@@ -24,7 +24,7 @@ _REPORTED_INPUT = re.compile(r"ERROR: (\S+):\d+ In function importInput")
 _PLUGIN_NAME = re.compile(
     r"find plugin:? (\w+)|registered for op: (\w+)|failed to load (\w+) plugin|\b(\w+) plugin creator"
 )
-_UNIMPLEMENTED = re.compile(r"any implementation for node (.+?)\.?(?: In \w+ at |\)?$)", re.MULTILINE)
+_UNIMPLEMENTED = re.compile(r"any implementation for node (.+?)\.?(?: In \w+ at |, try increasing|\)?$)", re.MULTILINE)
 _NAMED_LAYER = re.compile(
     r"\bI\w+Layer ([^\s:]+)(?::| has )|Error \(([^\s(]\S*): |[Ii]nput tensor (\S+?)\.?(?: |$)"
     r"|\((?:Tensor|Network input) (\S+) "
@@ -134,6 +134,8 @@ def _cause(error: ErrorMessage, operator: str | None, parsing_node: bool) -> Cau
     cause = cause_of(error.text if "Failed to open file" in text else text)
     if error.origin == "console":
         return _console_cause(cause) if cause else causes.UNKNOWN
+    if error.origin == "tool" and cause and cause.code in ("unsupported-attribute", "shape-error"):
+        return causes.UNKNOWN
     if cause is causes.PLUGIN_NOT_FOUND and operator in STANDARD_OPERATORS:
         return causes.UNSUPPORTED_OP
     vague = cause is None or cause.code in ("cuda-error", "builder-internal-error")

@@ -242,6 +242,11 @@ def test_inspector_json_that_is_cut_off_gives_its_whole_rows():
     assert (run.outcome, [layer.name for layer in run.layers]) == ("incomplete", ["first"])
 
 
+def test_inspector_json_may_be_pasted_but_does_not_displace_a_log_that_prints_it():
+    assert run_of(f"My layers:\n```json\n{json.dumps(INSPECTED)}\n```").counts.layers == 2
+    assert run_of(trtexec(json.dumps(INSPECTED) + "\n")).kind == "build"
+
+
 def test_profile_json():
     run = run_of('[{"count": 5}, {"name": "fc", "timeMs": NaN, "averageMs": 0.5, "percentage": 100}]')
     assert (run.kind, run.layers[0].profile_time_ms, run.layer_profile[0].total_ms) == ("profile", 0.5, None)

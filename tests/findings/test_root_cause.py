@@ -42,6 +42,7 @@ def coded(text, kind="Internal Error"):
         (error("Could not open file net.onnx"), "file-not-found"),
         (error("Unknown option: --workspace 64"), "invalid-arguments"),
         (coded("Assertion status == kSTATUS_SUCCESS failed.").replace("source", "pluginV2Runner"), "plugin-failed"),
+        (error("Internal error: could not find any implementation for node c, try increasing"), "no-implementation"),
         (coded("BuildCanceled"), "cancelled"),
     ],
 )
@@ -94,6 +95,11 @@ def test_a_dead_process_says_how_far_it_got(last_words, code):
 def test_an_unknown_failure_is_quoted_and_not_guessed_at():
     problem = error_of(coded("the flux is reversed") + SYMPTOMS + "Aborted (core dumped)\n")
     assert (problem.code, problem.message) == ("unknown-failure", "The run failed: the flux is reversed")
+
+
+def test_a_wrappers_words_are_not_read_as_the_librarys():
+    log = b"TensorRT: starting export with TensorRT 10.1.0\nTensorRT: export failure 3s: None does not support len"
+    assert explain([log]).runs[0].error.code == "unknown-failure"
 
 
 def test_a_failure_with_no_error_asks_for_standard_error():
