@@ -30,6 +30,8 @@ def build(model, flags):
     network = builder.create_network(0)
     parser = trt.OnnxParser(network, logger)
     if not parser.parse_from_file(model):
+        for index in range(parser.num_errors):
+            write("engine-service", "E", parser.get_error(index))
         return False
     config = builder.create_builder_config()
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
