@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 Severity = Literal["error", "warning", "info"]
 
@@ -28,6 +28,11 @@ class Problem:
     message: str
     hint: str
     evidence: list[Evidence] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> "Problem":
+        evidence = [Evidence(**item) for item in document.get("evidence", ())]
+        return cls(document["code"], document["message"], document["hint"], evidence)
 
 
 @dataclass(slots=True)

@@ -102,7 +102,7 @@ def _explain_death(died: ChildDied, pipeline: Pipeline) -> Problem:
         return timeout_problem(lease.timeout_s, lease.phase)
     if child_exit.over_memory:
         return limit_exceeded("The build's memory", "build_memory_bytes", pipeline.children.memory_limit_bytes).problem
-    if child_exit.status == DISK_FULL_STATUS or any("No space left on device" in line for line in died.last_lines):
+    if child_exit.status == DISK_FULL_STATUS or died.found_disk_full:
         return _DISK_FULL
     if child_exit.status == -9:
         hint = "Something outside killed it, most likely the kernel for lack of memory. Use a host with more."

@@ -5,8 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter
-
 from engine_service.children.exchange import ChildContext, ask_child
 from engine_service.client.work import AttemptClient
 from engine_service.errors import Problem, ServiceError
@@ -53,6 +51,6 @@ class Pipeline:
         answer = ask_child(self.installation.command, request, self.children)
         if "error" in answer:
             self.report.error_is_fallback = answer["error_is_fallback"]
-            raise ServiceError.of(TypeAdapter(Problem).validate_python(answer["error"]))
+            raise ServiceError.of(Problem.from_json(answer["error"]))
         result: dict[str, Any] = answer["result"]
         return result

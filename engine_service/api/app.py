@@ -9,7 +9,7 @@ from fastapi import FastAPI
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from engine_service.api import build_form, builds, fleet, layers, models, results, work
+from engine_service.api import build_form, builds, fleet, imports, layers, models, results, work
 from engine_service.api.access import Access
 from engine_service.api.error_handlers import install_error_handlers
 
@@ -63,6 +63,7 @@ def create_api(access: Access) -> FastAPI:
         *models.routers,
         results.router,
         layers.router,
+        imports.router,
         *fleet.routers,
     ):
         app.include_router(router, prefix=API_PREFIX)

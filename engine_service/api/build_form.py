@@ -1,8 +1,6 @@
 """The one-call form upload, which shares its path with the JSON route."""
 
 import json
-from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 from fastapi import Request, Response
@@ -14,6 +12,7 @@ from starlette.types import Scope
 from engine_service.api.routing import GuardedRoute, ServiceDep, router_for
 from engine_service.builds.upload_and_submit import Uploads, upload_and_submit
 from engine_service.errors import ServiceError
+from engine_service.files import pieces_of
 from engine_service.options.build_options import FILE_OPTIONS
 from engine_service.options.validation import validated
 from engine_service.wire.builds import Build, BuildRequest
@@ -54,23 +53,19 @@ async def create_build_from_form(service: ServiceDep, request: Request, response
     return build
 
 
-def _content(upload: UploadFile) -> Iterator[bytes]:
-    return iter(partial(upload.file.read, 1 << 20), b"")
-
-
 def _read_form(form: FormData) -> tuple[BuildRequest, Uploads]:
     models = form.getlist("model")
     if len(models) != 1 or not isinstance(models[0], UploadFile):
         raise ServiceError("invalid-request", "The form needs one file as `model`.", "With curl: -F model=@model.onnx")
     filename = (models[0].filename or "model").replace("\\", "/").rpartition("/")[2]
-    uploads = Uploads(_content(models[0]))
+    uploads = Uploads(pieces_of(models[0].file))
     fields: dict[str, Any] = {"model": "upload", "name": filename.removesuffix(".onnx")[:200] or "model", "labels": {}}
     for name, value in form.multi_items():
         if name != "model" and isinstance(value, UploadFile):
             if name in FILE_OPTIONS:
-                uploads.option_files[name] = _content(value)
+                uploads.option_files[name] = pieces_of(value.file)
             elif name == "data":
-                uploads.external_data[value.filename or ""] = _content(value)
+                uploads.external_data[value.filename or ""] = pieces_of(value.file)
             else:
                 hint = (
                     f"Files go in model, data, {', '.join(FILE_OPTIONS)}. To send a file's text, use -F '{name}=<FILE'."

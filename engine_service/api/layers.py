@@ -1,16 +1,21 @@
 """Routes for a build's layers and candidates."""
 
-from typing import Annotated
+from functools import partial
+from typing import Annotated, Any, Literal
 
-from fastapi import Depends
+from fastapi import Depends, Response
+from fastapi.responses import StreamingResponse
 
+from engine_service.api.downloads import attachment, started
 from engine_service.api.routing import PageSize, ServiceDep, router_for
 from engine_service.buildlog.report import Candidate, Layer, Run
-from engine_service.builds import layers
+from engine_service.builds import exports, layers
 from engine_service.wire.common import Page
 from engine_service.wire.layers import CandidateFilter, LayerFilter
 
 router = router_for("read", "layers")
+
+_EXPORT: dict[int | str, dict[str, Any]] = {200: {"content": {"text/csv": {}, "application/json": {}}}}
 
 Layers = Annotated[LayerFilter, Depends()]
 Candidates = Annotated[CandidateFilter, Depends()]
@@ -36,3 +41,24 @@ def list_candidates(
 def get_report(service: ServiceDep, build_id: str) -> Run:
     """What the log says. Layers and candidates are left empty here; they have routes of their own."""
     return layers.get_run(service, build_id)
+
+
+def _export(read_page: exports.PageReader, columns: tuple[str, ...], filename: str) -> Response:
+    is_csv = filename.endswith(".csv")
+    content = started(exports.as_csv(read_page, columns) if is_csv else exports.as_json(read_page))
+    return StreamingResponse(
+        content, media_type="text/csv" if is_csv else "application/json", headers=attachment(filename)
+    )
+
+
+@router.get("/builds/{build_id}/layers.{form}", response_class=Response, responses=_EXPORT)
+def export_layers(service: ServiceDep, build_id: str, form: Literal["csv", "json"], wanted: Layers) -> Response:
+    """All of them in one document."""
+    return _export(partial(layers.list_layers, service, build_id, wanted), exports.LAYER_COLUMNS, f"layers.{form}")
+
+
+@router.get("/builds/{build_id}/candidates.{form}", response_class=Response, responses=_EXPORT)
+def export_candidates(service: ServiceDep, build_id: str, form: Literal["csv", "json"], wanted: Candidates) -> Response:
+    """All of them in one document."""
+    read_page = partial(layers.list_candidates, service, build_id, wanted)
+    return _export(read_page, exports.CANDIDATE_COLUMNS, f"candidates.{form}")

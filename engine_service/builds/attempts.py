@@ -4,18 +4,18 @@ import hashlib
 import hmac
 import secrets
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from engine_service.buildlog.report import Run
 from engine_service.builds.models import model_view
 from engine_service.builds.records import lock_job, not_found, stored_file
-from engine_service.builds.runs import read_own_log, store_run
+from engine_service.builds.runs import own_build_error, read_own_log, store_record
 from engine_service.builds.service import Service
 from engine_service.builds.transitions import close_attempt, drop_outputs, move_job, take_back
-from engine_service.errors import Problem, ServiceError
+from engine_service.errors import ServiceError
 from engine_service.options.build_options import FILE_OPTIONS, BuildOptions
 from engine_service.settings import limit_exceeded
 from engine_service.store.database import now
@@ -164,9 +164,11 @@ def finish(service: Service, key: AttemptKey, report: AttemptReport) -> None:
         return
     if attempt.outcome is not None:
         raise _stale()
-    has_result = report.outcome in ("succeeded", "failed")
-    run = read_own_log(service, attempt.log_id, succeeded=report.outcome == "succeeded") if has_result else Run()
-    with service.transaction() as session:
+    with ExitStack() as stack:
+        has_result = report.outcome in ("succeeded", "failed")
+        reading = read_own_log(service, attempt.log_id, succeeded=report.outcome == "succeeded")
+        records = stack.enter_context(reading) if has_result else iter(())
+        session = stack.enter_context(service.transaction())
         attempt, job = hold_attempt(service, session, key)
         if not has_result or job.cancel_requested:
             take_back(session, job, report.outcome)
@@ -175,16 +177,11 @@ def finish(service: Service, key: AttemptKey, report: AttemptReport) -> None:
             close_attempt(session, attempt, report.outcome)
             job.report = report.model_dump(mode="json")
             job.build_time_s = now(session) - attempt.started_at
-            store_run(session, job, run)
-            error = explain_failure(report, run)
+            for record in records:
+                store_record(session, job, record)
+            error = own_build_error(job)
             move_job(session, job, report.outcome, error.code if error else "built", error)
     service.dispatcher.nudge()
-
-
-def explain_failure(report: AttemptReport, run: Run) -> Problem | None:
-    if report.outcome == "succeeded":
-        return None
-    return run.error if run.error and report.error_is_fallback else report.error
 
 
 def _require_whole_result(job: JobRow, report: AttemptReport, log_size_bytes: int) -> None:

@@ -82,7 +82,8 @@ def _build_view(build: BuildRow, online_targets: Collection[str]) -> Build:
     report = (job.report if has_result else None) or {}
     outputs = {f.role: stored_file(f.blob) for f in job.files if has_result and f.role in get_args(OutputRole)}
     options = target = engine = waiting = None
-    trtexec = None if job.model else (job.run or {}).get("command_line")
+    headline = (job.headline if has_result else None) or {}
+    trtexec = headline.get("command_line")
     if job.model and job.target:
         options, target = BuildOptions.model_validate(job.options), Target.model_validate(job.target.spec)
         trtexec = trtexec_line(
@@ -107,13 +108,15 @@ def _build_view(build: BuildRow, online_targets: Collection[str]) -> Build:
             "model": job.model,
             "options": options,
             "target": target,
+            "tensorrt_version": target.version if target else headline.get("tensorrt_version"),
+            "device": target.gpu if target else headline.get("device"),
             "trtexec": trtexec,
             "priority": build.priority,
             "timeout_s": build.timeout_s,
             "phase": job.phase if build.state == "running" else None,
             "waiting": waiting,
             "error": job.error if has_result else build.error,
-            "findings": [*build.findings, *report.get("findings", []), *((has_result and job.log_findings) or [])],
+            "findings": [*build.findings, *report.get("findings", []), *headline.get("findings", [])],
             "repairs": report.get("repairs", []),
             "accuracy": report.get("accuracy"),
             "engine": engine,

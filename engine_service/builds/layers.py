@@ -5,8 +5,8 @@ from sqlalchemy import or_, select
 from sqlalchemy.orm import Session
 
 from engine_service.buildlog.report import Candidate, Layer, Run
+from engine_service.builds.log_records import CANDIDATE_FIELDS
 from engine_service.builds.records import find_build, read_cursor
-from engine_service.builds.runs import CANDIDATE_FIELDS
 from engine_service.builds.service import Service
 from engine_service.store.tables import CandidateRow, JobRow, LayerRow
 from engine_service.wire.common import Page

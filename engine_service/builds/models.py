@@ -3,9 +3,8 @@
 import hashlib
 import json
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 from sqlalchemy import exists, select
@@ -16,31 +15,23 @@ from engine_service.builds.inspection import inspect_model
 from engine_service.builds.records import as_time, not_found, stored_file
 from engine_service.builds.service import Service, release_blob
 from engine_service.errors import ServiceError
+from engine_service.files import read_pieces, write_pieces
 from engine_service.graph.contracts import DescribeRequest, ModelDescription
 from engine_service.graph.locations import safe_location
 from engine_service.options.validation import did_you_mean
 from engine_service.store.blobs import require_sha256
-from engine_service.store.chunk_stores import CHUNK_BYTES
 from engine_service.store.database import now, upsert
 from engine_service.store.tables import BlobRow, Document, JobRow, ModelFileRow, ModelRow
 from engine_service.wire.common import Page
 from engine_service.wire.models import Model
 
 
-def read_chunks(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        yield from iter(partial(file.read, CHUNK_BYTES), b"")
-
-
 def upload_model(service: Service, content: Iterable[bytes], name: str, expected_sha256: str | None = None) -> Model:
     with tempfile.TemporaryDirectory(dir=service.settings.scratch_dir) as folder:
-        path, digest = Path(folder, "upload"), hashlib.sha256()
-        with path.open("wb") as file:
-            for piece in content:
-                digest.update(piece)
-                file.write(piece)
-        require_sha256(digest.hexdigest(), expected_sha256)
-        return _store_onnx(service, path, digest.hexdigest(), name)
+        path = Path(folder, "upload")
+        sha256 = write_pieces(path, content)
+        require_sha256(sha256, expected_sha256)
+        return _store_onnx(service, path, sha256, name)
 
 
 def _store_onnx(service: Service, path: Path, sha256: str, name: str) -> Model:
@@ -52,9 +43,9 @@ def _store_onnx(service: Service, path: Path, sha256: str, name: str) -> Model:
     request = DescribeRequest(model_path=path, outline_path=outline_path)
     with ThreadPoolExecutor(1) as pool:
         describing = pool.submit(inspect_model, service, request, ModelDescription)
-        with service.blobs.stage(read_chunks(path)) as onnx:
+        with service.blobs.stage(read_pieces(path)) as onnx:
             description = describing.result().model_dump(mode="json")
-            with service.blobs.stage(read_chunks(outline_path)) as outline, service.database.write() as session:
+            with service.blobs.stage(read_pieces(outline_path)) as outline, service.database.write() as session:
                 onnx.adopt(session)
                 outline.adopt(session)
                 return model_view(_insert(session, sha256, name, description, onnx.sha256, outline.sha256))

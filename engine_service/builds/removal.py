@@ -37,8 +37,11 @@ def remove_build(session: Session, build: BuildRow) -> None:
     job = build.job
     session.delete(build)
     session.flush()
-    if session.scalar(select(exists().where(BuildRow.job_id == job.id))):
-        return
+    if not session.scalar(select(exists().where(BuildRow.job_id == job.id))):
+        remove_job(session, job)
+
+
+def remove_job(session: Session, job: JobRow) -> None:
     log_ids = {job.log_id, *(attempt.log_id for attempt in job.attempts)}
     for file in job.files:
         release_blob(session, file.sha256)

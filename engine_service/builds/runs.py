@@ -1,51 +1,104 @@
 """Stores what a log says about a job: its summary, layers and candidates."""
 
+import json
 import logging
-from dataclasses import asdict, fields, replace
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 from sqlalchemy import delete, insert
 from sqlalchemy.orm import Session
 
-from engine_service.buildlog.report import Candidate, Run
+from engine_service.buildlog.report import Run
+from engine_service.builds.inspection import limited_child
+from engine_service.builds.log_records import Record, as_records
+from engine_service.builds.outages import explain_outage
 from engine_service.builds.service import Service
-from engine_service.errors import Finding
+from engine_service.children.exchange import ask_child
+from engine_service.errors import Finding, Problem, ServiceError
+from engine_service.files import write_pieces
 from engine_service.findings.explain import explain_own_build
-from engine_service.store.tables import CandidateRow, JobRow, LayerRow
+from engine_service.store.tables import CandidateRow, JobRow, LayerRow, LogRow
+from engine_service.wire.work import AttemptReport
 
 logger = logging.getLogger(__name__)
 
 _SEARCHED_LAYER_FIELDS = ("name", "type", "device", "precision", "tactic_id", "tactic_name")
-CANDIDATE_FIELDS = [field.name for field in fields(Candidate)]
-_ROWS_PER_INSERT = 2000
+# Below this, starting a process costs more than the parsing, which is over too soon to hold up other requests.
+_LARGEST_LOG_READ_IN_PLACE_BYTES = 2 << 20
 
 
-def read_own_log(service: Service, log_id: int, *, succeeded: bool) -> Run:
-    try:
-        return explain_own_build(service.logs.read(log_id), succeeded=succeeded)
-    except Exception as error:  # a parser fault never fails a build
-        logger.exception("Could not parse log %d", log_id)
-        message = f"The log could not be parsed ({type(error).__name__}), so no layers are listed."
-        hint = "The log itself is whole; run `engine-service reparse` after the next upgrade."
-        return Run(findings=[Finding("log-unparsed", "warning", message, hint)])
+def parse_in_child(
+    service: Service, log_path: Path, *, succeeded: bool | None = None, text_path: Path | None = None
+) -> Iterator[Record]:
+    """`succeeded` is known only for our own builds. The records are read back from a file beside the log."""
+    records_path = log_path.with_name("records")
+    request = {
+        "log_path": str(log_path),
+        "records_path": str(records_path),
+        "text_path": text_path and str(text_path),
+        "succeeded": succeeded,
+        "max_bytes": service.settings.max_log_bytes,
+    }
+    with limited_child(service, "log") as context:
+        answer = ask_child([sys.executable, "-m", "engine_service.builds.log_records"], request, context)
+    if "error" in answer:
+        raise ServiceError.of(Problem.from_json(answer["error"]))
+    return _read_records(records_path)
 
 
-def store_run(session: Session, job: JobRow, run: Run) -> None:
-    """Replaces what an earlier reading stored."""
-    job.run = asdict(replace(run, layers=[], candidates=[]))
-    job.log_findings = job.run["findings"]
-    job.layer_count = len(run.layers)
-    session.execute(delete(LayerRow).filter_by(job_id=job.id))
-    session.execute(delete(CandidateRow).filter_by(job_id=job.id))
-    for start in range(0, len(run.layers), _ROWS_PER_INSERT):
-        layers = [
-            {"job_id": job.id, "position": layer.index, "document": asdict(layer)}
-            | {name: getattr(layer, name) for name in _SEARCHED_LAYER_FIELDS}
-            for layer in run.layers[start : start + _ROWS_PER_INSERT]
+def _read_records(path: Path) -> Iterator[Record]:
+    with path.open("rb") as lines:
+        yield from map(json.loads, lines)
+
+
+@contextmanager
+def read_own_log(service: Service, log_id: int, *, succeeded: bool) -> Iterator[Iterator[Record]]:
+    with service.database.read() as session:
+        size_bytes = session.get_one(LogRow, log_id).size_bytes
+    with tempfile.TemporaryDirectory(dir=service.settings.scratch_dir) as folder:
+        try:
+            if size_bytes <= _LARGEST_LOG_READ_IN_PLACE_BYTES:
+                records = iter(list(as_records([explain_own_build(service.logs.read(log_id), succeeded=succeeded)])))
+            else:
+                write_pieces(Path(folder, "log"), service.logs.read(log_id))
+                records = parse_in_child(service, Path(folder, "log"), succeeded=succeeded)
+        except Exception as error:  # a parser fault never fails a build
+            if (outage := explain_outage(error)) and outage.status == 503:
+                raise
+            logger.exception("Could not parse log %d", log_id)
+            message = f"The log could not be parsed ({type(error).__name__}), so no layers are listed."
+            hint = "The log itself is whole; run `engine-service reparse` after the next upgrade."
+            records = as_records([Run(findings=[Finding("log-unparsed", "warning", message, hint)])])
+        yield records
+
+
+def store_record(session: Session, job: JobRow, record: Record) -> None:
+    """A `run` record clears away what an earlier reading stored."""
+    if "layers" in record:
+        rows = [
+            {"job_id": job.id, "position": layer["index"], "document": layer}
+            | {name: layer[name] for name in _SEARCHED_LAYER_FIELDS}
+            for layer in record["layers"]
         ]
-        session.connection().execute(insert(LayerRow), layers)
-    for start in range(0, len(run.candidates), _ROWS_PER_INSERT):
-        candidates = [
-            {"job_id": job.id, "position": position} | {name: getattr(candidate, name) for name in CANDIDATE_FIELDS}
-            for position, candidate in enumerate(run.candidates[start : start + _ROWS_PER_INSERT], start)
-        ]
-        session.connection().execute(insert(CandidateRow), candidates)
+        session.connection().execute(insert(LayerRow), rows)
+    elif "candidates" in record:
+        session.connection().execute(insert(CandidateRow), [row | {"job_id": job.id} for row in record["candidates"]])
+    else:
+        run = job.run = record["run"]
+        job.headline = {name: run[name] for name in ("findings", "tensorrt_version", "device", "command_line")}
+        job.layer_count = record["layer_count"]
+        session.execute(delete(LayerRow).filter_by(job_id=job.id))
+        session.execute(delete(CandidateRow).filter_by(job_id=job.id))
+
+
+def own_build_error(job: JobRow) -> Problem | None:
+    """The log's root cause where the builder merely said no; otherwise what the worker reported."""
+    report = AttemptReport.model_validate(job.report)
+    if report.error_is_fallback and job.run and job.run["error"]:
+        return Problem.from_json(job.run["error"])
+    if report.error and job.run and job.run["stopped_at"] and report.error.code in ("builder-crashed", "timeout"):
+        report.error.message += f" The log ends while {job.run['stopped_at']}."
+    return report.error if report.outcome == "failed" else None

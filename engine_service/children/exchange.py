@@ -20,6 +20,10 @@ class ChildDied(Exception):
         self.child_exit = child_exit
         self.last_lines = last_lines
 
+    @property
+    def found_disk_full(self) -> bool:
+        return any("No space left on device" in line for line in self.last_lines)
+
 
 @dataclass(frozen=True)
 class ChildContext:

@@ -18,7 +18,7 @@ from engine_service.errors import ServiceError
 from engine_service.options.command_line import split_command_line
 from engine_service.options.trtexec import parse_flags
 from engine_service.options.trtexec_flags import CLIENT_FILES, UPLOADED_FILES
-from engine_service.wire.builds import Build
+from engine_service.wire.builds import Build, read_labels
 
 TAKES_TRTEXEC_FLAGS = {"ignore_unknown_options": True}
 
@@ -77,10 +77,6 @@ def _read_options_file(path: Path | None) -> dict[str, Any]:
         hint = 'Write it as {"precision": "fp16", "workspace": "2G"}.'
         raise ServiceError("invalid-options", f"{path} is not a JSON object of options: {error}.", hint) from error
     return options
-
-
-def read_labels(labels: tuple[str, ...]) -> dict[str, str]:
-    return {key: value for key, _, value in (label.partition("=") for label in labels)}
 
 
 @click.command(context_settings=TAKES_TRTEXEC_FLAGS)

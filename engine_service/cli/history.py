@@ -5,10 +5,9 @@ from typing import Any, get_args
 import click
 
 from engine_service.cli.connection import Connection, connected
-from engine_service.cli.output import print_json, print_table, say
-from engine_service.cli.summaries import print_build
-from engine_service.options.sizes import format_size
-from engine_service.wire.builds import Build, BuildState
+from engine_service.cli.output import print_json, say
+from engine_service.cli.summaries import print_build, print_build_table
+from engine_service.wire.builds import BuildState
 
 
 @click.command("list")
@@ -28,22 +27,9 @@ def list_builds(connection: Connection, as_json: bool, **filters: Any) -> None:
     if as_json:
         print_json(page)
         return
-    print_table(["ID", "STATE", "NAME", "PRECISION", "TARGET", "TIME", "SIZE", "CREATED"], map(_row, page.items))
+    print_build_table(page.items)
     if page.next:
         say(f"More: add --cursor={page.next}", err=True)
-
-
-def _row(build: Build) -> list[object]:
-    return [
-        build.id,
-        build.state,
-        build.name,
-        build.options and build.options.precision_label,
-        build.target.title if build.target else "imported",
-        "cached" if build.cached else build.build_time_s and f"{build.build_time_s:.1f} s",
-        build.engine and format_size(build.engine.size_bytes),
-        f"{build.created_at.astimezone():%Y-%m-%d %H:%M}",
-    ]
 
 
 @click.command()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from engine_service.buildlog.report import Layer
+from engine_service.buildlog.report import Candidate, Layer
 from engine_service.cli.connection import Connection, connected
 from engine_service.cli.output import print_json, print_table, say
 
@@ -50,15 +50,31 @@ def logs(connection: Connection, build_id: str, follow: bool, attempt: int | Non
 @click.command()
 @click.argument("build_id")
 @click.option("--search", help="Text in the layer's name, kernel name or tactic id.")
+@click.option("--candidates", is_flag=True, help="Every tactic that was timed or skipped, not only the final ones.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @connected
-def layers(connection: Connection, build_id: str, search: str | None, as_json: bool) -> None:
+def layers(
+    connection: Connection, build_id: str, search: str | None, candidates: bool, as_csv: bool, as_json: bool
+) -> None:
     """List a build's layers with their tactics."""
     with connection.open() as client:
-        items = list(client.layers(build_id, search=search))
-    if as_json:
-        print_json({"items": items})
-    else:
-        print_table(["#", "LAYER", "TYPE", "PRECISION", "DEVICE", "TACTIC", "MS"], map(_layer_row, items))
+        if as_json:
+            print_json({"items": list((client.candidates if candidates else client.layers)(build_id, search=search))})
+        elif as_csv:
+            sys.stdout.buffer.writelines(
+                client.export_csv(build_id, "candidates" if candidates else "layers", search=search)
+            )
+        elif candidates:
+            rows = map(_candidate_row, client.candidates(build_id, search=search))
+            print_table(["LAYER", "RUNNER", "TACTIC", "MS", "RESULT"], rows)
+        else:
+            rows = map(_layer_row, client.layers(build_id, search=search))
+            print_table(["#", "LAYER", "TYPE", "PRECISION", "DEVICE", "TACTIC", "MS"], rows)
+
+
+def _candidate_row(tried: Candidate) -> list[object]:
+    result = "in the engine" if tried.final else "best of its formats" if tried.won else tried.skip_reason
+    return [tried.layer_name[:70], tried.runner, tried.tactic_name or tried.tactic_id, tried.time_ms, result]
 
 
 def _layer_row(layer: Layer) -> list[object]:

@@ -1,6 +1,6 @@
 """A build, in words."""
 
-from engine_service.cli.output import describe_problem, print_json, say
+from engine_service.cli.output import describe_problem, print_json, print_table, say
 from engine_service.options.sizes import format_size
 from engine_service.wire.builds import Build
 
@@ -12,7 +12,7 @@ def print_build(build: Build, *, as_json: bool) -> None:
     origin = " (from the cache)" if build.cached else " (imported)" if build.imported else ""
     say(f"Build {build.id} {build.state}{origin}: {build.name}")
     facts = {
-        "Target": build.target and build.target.title,
+        "Built for": build.built_for,
         "Precision": build.options and build.options.precision_label,
         "Status": build.waiting or build.phase,
         "Labels": ", ".join(f"{key}={value}" for key, value in build.labels.items()),
@@ -31,3 +31,20 @@ def print_build(build: Build, *, as_json: bool) -> None:
         say(describe_problem(finding.severity.capitalize(), finding))
     if build.error:
         say(describe_problem("Error", build.error))
+
+
+def print_build_table(builds: list[Build]) -> None:
+    print_table(["ID", "STATE", "NAME", "PRECISION", "BUILT FOR", "TIME", "SIZE", "CREATED"], map(_row, builds))
+
+
+def _row(build: Build) -> list[object]:
+    return [
+        build.id,
+        build.state,
+        build.name,
+        build.options and build.options.precision_label,
+        build.built_for,
+        "cached" if build.cached else build.build_time_s and f"{build.build_time_s:.1f} s",
+        build.engine and format_size(build.engine.size_bytes),
+        f"{build.created_at.astimezone():%Y-%m-%d %H:%M}",
+    ]

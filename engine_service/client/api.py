@@ -4,15 +4,18 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, Literal, TypeVar
 
-from engine_service.buildlog.report import Candidate, Layer
-from engine_service.client.transport import Progress, Transport, file_sha256, segment
+from pydantic import TypeAdapter
+
+from engine_service.buildlog.report import Candidate, Layer, Run
+from engine_service.client.transport import Progress, Transport, segment
 from engine_service.errors import ServiceError
+from engine_service.files import file_sha256, pieces_of
 from engine_service.graph.locations import safe_location
 from engine_service.options.build_options import BuildOptions, validate_options
 from engine_service.options.validation import validated
-from engine_service.wire.builds import Build, BuildFilter, BuildRequest, Manifest
+from engine_service.wire.builds import Build, BuildFilter, BuildList, BuildRequest, Manifest
 from engine_service.wire.common import Page, StoredFile
 from engine_service.wire.layers import CandidateFilter, LayerFilter
 from engine_service.wire.models import Model, ModelFiles
@@ -112,6 +115,26 @@ class Client:
         params = validated(BuildFilter, filters).model_dump() | {"cursor": cursor, "limit": limit}
         return Page[Build].model_validate(self.transport.request("GET", "/builds", params=params))
 
+    def builds(self, **filters: Any) -> Iterator[Build]:
+        """All that match, newest first."""
+        return self._items(Page[Build], "/builds", validated(BuildFilter, filters).model_dump())
+
+    def import_log(
+        self, log: StrPath | IO[bytes], name: str | None = None, labels: Mapping[str, str] | None = None
+    ) -> list[Build]:
+        """Each run in the log becomes a build."""
+        params: dict[str, Any] = {"name": name, "label": [f"{key}={value}" for key, value in (labels or {}).items()]}
+        if isinstance(log, str | os.PathLike):
+            params["name"] = name or default_name(Path(log))
+            answer = self.transport.upload("POST", "/imports", Path(log), params)
+        else:
+            answer = self.transport.request("POST", "/imports", params=params, content=pieces_of(log))
+        return BuildList.model_validate(answer).builds
+
+    def reparse(self, build_id: str) -> list[Build]:
+        """Returns every build that shares the log."""
+        return BuildList.model_validate(self.transport.request("POST", _path(build_id, "/reparse"))).builds
+
     def cancel(self, build_id: str) -> Build:
         return Build.model_validate(self.transport.request("POST", _path(build_id, "/cancel")))
 
@@ -155,6 +178,14 @@ class Client:
         """`filters` are the fields of `CandidateFilter`."""
         params = validated(CandidateFilter, filters).model_dump()
         return self._items(Page[Candidate], _path(build_id, "/candidates"), params)
+
+    def report(self, build_id: str) -> Run:
+        """What the log says, without its layers and candidates."""
+        return TypeAdapter(Run).validate_python(self.transport.request("GET", _path(build_id, "/report")))
+
+    def export_csv(self, build_id: str, rows: Literal["layers", "candidates"], **filters: Any) -> Iterator[bytes]:
+        with self.transport.stream("GET", _path(build_id, f"/{rows}.csv"), params=filters) as response:
+            yield from response.iter_bytes()
 
     def targets(self) -> list[TargetStatus]:
         return list(self._items(Page[TargetStatus], "/targets", {}))

@@ -5,7 +5,6 @@ import os
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -14,12 +13,12 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from engine_service.errors import ServiceError
+from engine_service.files import pieces_of
 from engine_service.wire.common import ErrorBody, StoredFile
 
 Progress = Callable[[str, int, int], None]
 """Called with what is being transferred, the bytes done, and the bytes in all."""
 
-_READ_BYTES = 1 << 20
 _DOWNLOAD_TRIES = 3
 _GATEWAY_STATUSES = (502, 503, 504)
 
@@ -37,14 +36,6 @@ class ServerUnreachable(ServiceError):
 def segment(text: str) -> str:
     """Keeps an id from being read as a path of its own."""
     return quote(text, safe="", errors="replace").replace(".", "%2E") or "%20"
-
-
-def file_sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        for chunk in iter(partial(file.read, _READ_BYTES), b""):
-            digest.update(chunk)
-    return digest.hexdigest()
 
 
 @contextmanager
@@ -121,7 +112,7 @@ class Transport:
 
         def content() -> Iterator[bytes]:
             with source.open("rb") as file:
-                for chunk in iter(partial(file.read, _READ_BYTES), b""):
+                for chunk in pieces_of(file):
                     yield chunk
                     self._progress(f"Uploading {source.name}", file.tell(), size_bytes)
 

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from engine_service.client.transport import Transport, file_sha256
+from engine_service.client.transport import Transport
+from engine_service.files import file_sha256
 from engine_service.wire.common import StoredFile
 from engine_service.wire.work import (
     ATTEMPT_TOKEN_HEADER,

@@ -10,7 +10,11 @@ from engine_service.errors import ServiceError
 from engine_service.graph import contracts
 
 # Imported on demand: ONNX Runtime, which only some tasks need, is slow to load.
-_TASKS = {"DescribeRequest": ("describe", "describe")}
+_TASKS = {
+    "DescribeRequest": ("describe", "describe"),
+    "PreflightRequest": ("preflight.run", "preflight"),
+    "PrepareRequest": ("prepare", "prepare"),
+}
 
 
 def main(task: str, request_file: str, answer_file: str) -> None:

@@ -106,6 +106,16 @@ class PrepareRequest(BaseModel):
     repair: bool
     """The builder has rejected the model as it is."""
     samples_path: Path | None = None
+    export_batches: bool = False
+    """The builder's process will calibrate or run the engine, and needs inputs and reference outputs."""
+
+
+class Batch(BaseModel):
+    """One set of inputs that fits the first profile, as .npy files by tensor name."""
+
+    inputs: dict[str, Path]
+    expected: dict[str, Path] = {}
+    """The unconverted model's outputs under ONNX Runtime; empty for batches that only calibrate."""
 
 
 class Preparation(BaseModel):
@@ -114,3 +124,8 @@ class Preparation(BaseModel):
     repairs: list[Repair] = []
     findings: list[Finding] = []
     accuracy: Accuracy | None = None
+    fp32_nodes: list[str] = []
+    """Where builder flags set the precision: the nodes that must stay in FP32."""
+    batches: list[Batch] = []
+    no_reference_reason: str | None = None
+    """Why no batch has expected outputs."""

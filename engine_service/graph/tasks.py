@@ -3,7 +3,7 @@
 import sys
 from typing import TypeVar
 
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel
 
 from engine_service.children.exchange import ChildContext, ask_child
 from engine_service.errors import Problem, ServiceError
@@ -16,5 +16,5 @@ def run_task(request: BaseModel, result_type: type[Result], context: ChildContex
     command = [sys.executable, "-m", "engine_service.graph", type(request).__name__]
     answer = ask_child(command, request.model_dump(mode="json"), context)
     if "error" in answer:
-        raise ServiceError.of(TypeAdapter(Problem).validate_python(answer["error"]))
+        raise ServiceError.of(Problem.from_json(answer["error"]))
     return result_type.model_validate(answer["result"])

@@ -77,6 +77,8 @@ class LogRow(Base):
     """For each gzip member: its offset in the text and in the blob."""
     original_sha256: Mapped[str | None] = mapped_column(ForeignKey("blobs.sha256"), index=True)
     """An imported file as it came, where that differs from its text."""
+    run_count: Mapped[int] = mapped_column(default=0)
+    """How many runs have been imported from it."""
 
 
 class LogSegmentRow(Base):
@@ -147,7 +149,8 @@ class JobRow(Base):
     report: Mapped[Document | None]
     """What the worker reported."""
     error: Mapped[Document | None]
-    log_findings: Mapped[list[Any] | None]
+    headline: Mapped[Document | None]
+    """The few parts of `run` that lists show."""
     run: Mapped[Document | None] = mapped_column(deferred=True)
     """What the log says, less its layers and candidates."""
     layer_count: Mapped[int] = mapped_column(default=0)
@@ -263,6 +266,7 @@ class CandidateRow(Base):
     won: Mapped[bool]
     final: Mapped[bool]
     source: Mapped[str]
+    detail: Mapped[str | None]
     operation: Mapped[str | None]
     line: Mapped[int | None]
     column: Mapped[int | None]

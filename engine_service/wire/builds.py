@@ -1,5 +1,6 @@
 """Builds, from the request to the manifest."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, Literal
 
@@ -11,6 +12,7 @@ from engine_service.graph.contracts import Accuracy, Repair
 from engine_service.options.build_options import BuildOptions
 from engine_service.options.routing import TargetRequirements
 from engine_service.options.targets import Target
+from engine_service.options.validation import validated
 from engine_service.wire.common import Name, RequestBody, StoredFile
 
 BuildState = Literal["queued", "running", "succeeded", "failed", "cancelled", "incomplete"]
@@ -20,6 +22,15 @@ ACTIVE_STATES = ("queued", "running")
 LabelKey = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f=]{1,100}$")]
 LabelValue = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]{0,500}$")]
 Labels = Annotated[dict[LabelKey, LabelValue], Field(max_length=64)]
+
+
+class _Labelled(BaseModel):
+    labels: Labels
+
+
+def read_labels(pairs: Iterable[str]) -> dict[str, str]:
+    """From KEY=VALUE texts."""
+    return validated(_Labelled, {"labels": dict(pair.partition("=")[::2] for pair in pairs)}).labels
 
 
 class BuildRequest(RequestBody):
@@ -112,6 +123,9 @@ class Build(BaseModel):
     model: ModelRef | None
     options: BuildOptions | None
     target: Target | None
+    tensorrt_version: str | None
+    """The target's, or for an import what its log states."""
+    device: str | None
     trtexec: str | None
     """The command line that reproduces it."""
     priority: int
@@ -135,8 +149,19 @@ class Build(BaseModel):
     events: list[StateChange]
 
     @property
+    def built_for(self) -> str:
+        if self.target:
+            return self.target.title
+        stated = [self.tensorrt_version and f"TensorRT {self.tensorrt_version}", self.device]
+        return " on ".join(filter(None, stated)) or "not stated"
+
+    @property
     def has_ended(self) -> bool:
         return self.state not in ACTIVE_STATES
+
+
+class BuildList(BaseModel):
+    builds: list[Build]
 
 
 class EngineTensor(BaseModel):

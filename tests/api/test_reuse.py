@@ -27,7 +27,7 @@ def test_the_same_request_comes_from_the_cache_with_its_own_record(server, clien
     assert list(client.layers(second["id"])) and b"".join(client.log(second["id"]))
 
 
-@pytest.mark.parametrize("change", [{"cache": False}, {"trtexec": "--noTF32"}, {"trtexec": "--workspace=7"}])
+@pytest.mark.parametrize("change", [{"cache": False}, {"trtexec": "--noTF32"}, {"trtexec": "--workspace=700"}])
 def test_what_shapes_the_engine_builds_anew(client, tmp_path, change):
     path = models.small(tmp_path)
     client.build(path)
