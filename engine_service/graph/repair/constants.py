@@ -1,0 +1,22 @@
+"""Folds the inputs that the parser needs as constants, and nothing else."""
+
+from engine_service.graph.contracts import Repair
+from engine_service.graph.repair.catalog import CONSTANT_INPUTS, listed
+from engine_service.graph.repair.evaluation import Evaluator
+from engine_service.graph.repair.surgery import Surgery, node_name, optional_input
+
+
+def repair(surgery: Surgery) -> Repair | None:
+    evaluator, folded = Evaluator(surgery), {}
+    for node in surgery.graph.nodes:
+        for index in CONSTANT_INPUTS.get(node.op, ()):
+            tensor = optional_input(node, index)
+            is_computed = tensor is not None and tensor.inputs and tensor.inputs[0].op != "Constant"
+            if is_computed and (value := evaluator.value(tensor)) is not None:
+                surgery.working_on(node.name or node.op)
+                node.inputs[index] = surgery.constant(value)
+                folded[node_name(node)] = f"{node_name(node)} ({node.op})"
+    if not folded:
+        return None
+    message = f"Folded computed inputs that must be constant, for {listed(list(folded.values()))}."
+    return Repair(code="constants-folded", message=message, nodes=list(folded))
