@@ -1,0 +1,1 @@
+"""Finds what would stop a build, before it is queued."""

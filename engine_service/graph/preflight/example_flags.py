@@ -1,0 +1,51 @@
+"""Writes shape flags that a user can paste and then adjust. The sizes are examples; no build assumes them."""
+
+import math
+import re
+import shlex
+from collections.abc import Iterable, Mapping
+
+from engine_service.graph.contracts import TensorInfo
+from engine_service.graph.preflight.profiles import BOUNDS
+from engine_service.options.reproduce import shape_flags
+from engine_service.options.shapes import AxisRange, Profile, ShapeRange
+
+_Sizes = tuple[int, ...]
+_BATCH, _LENGTH, _CHANNELS, _PIXELS = (1, 4, 8), (8, 128, 256), (3, 3, 3), (224, 224, 640)
+
+
+def example_flags(
+    missing: Iterable[TensorInfo], given: Profile, inputs: Mapping[str, TensorInfo], dims: Mapping[str, AxisRange]
+) -> str:
+    """Repeats the ranges already given, and keeps each named axis equal across inputs."""
+    profile = {name: found for name, found in given.items() if name in inputs}
+    by_axis: dict[str, _Sizes] = {name: (axis.min, axis.opt, axis.max) for name, axis in dims.items()}
+    for name, found in profile.items():
+        for size, *sizes in zip(inputs[name].shape or (), found.min, found.opt, found.max, strict=False):
+            if isinstance(size, str):
+                by_axis.setdefault(size, tuple(sizes))
+    for info in missing:
+        shape = info.shape or []
+        fixed = [size for size in shape if isinstance(size, int)]
+        if len(fixed) == len(shape):  # a shape tensor: one range for each of its values
+            axes: list[_Sizes] = [_BATCH] * math.prod(fixed)
+        else:
+            axes = [_example_sizes(shape, index, by_axis) for index in range(len(shape))]
+        bounds = {bound: [sizes[place] for sizes in axes] for place, bound in enumerate(BOUNDS)}
+        profile[info.name] = ShapeRange.model_validate(bounds)
+    return shlex.join(shape_flags(profile))
+
+
+def _example_sizes(shape: list[int | str | None], index: int, by_axis: dict[str, _Sizes]) -> _Sizes:
+    size = shape[index]
+    if isinstance(size, int):
+        return (size, size, size)
+    if re.search("seq|len|time|token", size or "", re.IGNORECASE):
+        sizes = _LENGTH
+    elif index == 0:
+        sizes = _BATCH
+    elif len(shape) == 4:
+        sizes = _CHANNELS if index == 1 and shape[3] != 3 else _PIXELS
+    else:
+        sizes = _LENGTH
+    return by_axis.setdefault(size, sizes) if size else sizes

@@ -1,0 +1,91 @@
+"""Checks that the target has an importer or a plugin for each operator."""
+
+from collections.abc import Iterator
+
+from engine_service.findings.operators import STANDARD_OPERATORS
+from engine_service.graph.preflight.faults import Fault
+from engine_service.graph.preflight.sites import Site
+from engine_service.graph.preflight.subject import Subject
+from engine_service.options.validation import did_you_mean
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_INTEGER_QUANTIZATION = _names("ConvInteger DynamicQuantizeLinear MatMulInteger QLinearConv QLinearMatMul")
+_SEQUENCES = _names(
+    """ConcatFromSequence Optional OptionalGetElement OptionalHasElement SequenceAt SequenceConstruct SequenceEmpty
+    SequenceErase SequenceInsert SequenceLength SequenceMap SplitToSequence"""
+)
+_TEXT = _names("ImageDecoder RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer")
+_CLASSICAL_ML = _names(
+    """ArrayFeatureExtractor Binarizer CastMap CategoryMapper DictVectorizer FeatureVectorizer Imputer LabelEncoder
+    LinearClassifier LinearRegressor Normalizer OneHotEncoder SVMClassifier SVMRegressor Scaler TreeEnsemble
+    TreeEnsembleClassifier TreeEnsembleRegressor ZipMap"""
+)
+_TRAINING = _names("Adagrad Adam Gradient Momentum NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss")
+_LACKED_BY_EVERY_BUILDER = _INTEGER_QUANTIZATION | _SEQUENCES | _TEXT | _CLASSICAL_ML | _TRAINING
+# What TensorRT-RTX 1.7's parser answers to supports_operator; a test holds the list to that.
+NO_IMPORTER = _LACKED_BY_EVERY_BUILDER | _names(
+    """AffineGrid Bernoulli BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad Col2Im Compress
+    CumProd DFT DeformConv DequantizePacked Det Expm1 FlexAttention GeGLU GroupedMatMul Log1p LogCumSumExp MaxRoiPool
+    MaxUnpool MelWeightMatrix Multinomial Pack SwiGLU Unique Unpack"""
+)
+# The parser goes by the operator's name alone, whatever its domain. It also has many of its own, named TRT_*.
+NON_STANDARD_IMPORTERS = _names(
+    """DistCollective GroupQueryAttention ImageScaler MatMulNBits MultiHeadAttention ParametricSoftplus QMoE ScaledTanh
+    SimplifiedLayerNormalization SkipSimplifiedLayerNormalization"""
+)
+_CUT = "cut the model before it (--cut-outputs) and run the rest outside the engine"
+_HINTS = (
+    (_INTEGER_QUANTIZATION, "Submit the float model, or quantize it statically to symmetric INT8 in QDQ form."),
+    (_SEQUENCES, "Export with plain tensors: Split, Slice and Concat in place of lists, and no optional values."),
+    (_TEXT, "Decode and tokenise outside the engine, and start the model after that step (--cut-inputs)."),
+    (_CLASSICAL_ML, "TensorRT builds tensor operators only. Convert the model to those, or use ONNX Runtime."),
+    (_TRAINING, "Export the model for inference, without its loss and optimiser."),
+    ({"AffineGrid", "CenterCropPad"}, "Export with an older opset (17), in which simpler operators stand for it."),
+    ({"NonZero"}, f"Keep sizes fixed, with Where or TopK in place of boolean indexing, or {_CUT}."),
+)
+
+
+def check_operators(subject: Subject) -> Iterator[Fault]:
+    provided = subject.plugin_operators | {function.name for function in subject.model.functions}
+    for site in subject.sites:
+        operator = site.operator
+        if operator in provided:
+            continue
+        if operator in NO_IMPORTER:
+            is_certain = site.is_imported and (subject.is_measured or operator in _LACKED_BY_EVERY_BUILDER)
+            yield _unsupported(subject, site, is_certain)
+        elif operator in ("NonZero", "NonMaxSuppression") and subject.is_rtx:
+            is_reached = site.is_imported if operator == "NonZero" else site.is_built
+            yield _unsupported(subject, site, is_reached and subject.is_measured)
+        elif operator not in STANDARD_OPERATORS | NON_STANDARD_IMPORTERS and not operator.startswith("TRT_"):
+            yield _missing_plugin(subject, site)
+
+
+def _unsupported(subject: Subject, site: Site, is_certain: bool) -> Fault:
+    default = f"Export the model with other operators in its place, or {_CUT}."
+    hint = next((hint for operators, hint in _HINTS if site.operator in operators), default)
+    code = "unsupported-quantization" if site.operator in _INTEGER_QUANTIZATION else "unsupported-op"
+    cause = f"{subject.target.title} {'cannot' if is_certain else 'may be unable to'} build this operator"
+    return Fault(site, code, "error" if is_certain else "warning", cause, hint)
+
+
+def _missing_plugin(subject: Subject, site: Site) -> Fault:
+    installed = [name for name, library in subject.target.plugins.items() if site.operator in library.operators]
+    if installed:
+        hint = f"The worker's plugin library {installed[0]} has it: add --staticPlugins={installed[0]}."
+    elif site.node.domain.startswith("com.microsoft"):
+        hint = "This operator is ONNX Runtime's own. Submit the model as it was before that optimised or quantized it."
+    elif site.operator in ("ATen", "PythonOp") or site.node.domain.startswith(("org.pytorch", "aten", "prim")):
+        hint = "The exporter left a PyTorch call in the graph. Export with a newer opset and without ATen fallback."
+    else:
+        guess = did_you_mean(site.operator, subject.plugin_operators)
+        hint = f"Have its plugin installed on a worker and name it with --staticPlugins, or {_CUT}.{guess}"
+    # Other versions have importers of their own for some of ONNX Runtime's operators, and a target that lists no
+    # plugins may not have been asked for them.
+    is_known = subject.is_measured or (bool(subject.target.plugin_operators) and site.node.domain != "com.microsoft")
+    cause = f"this is no standard operator, and {subject.target.title} has no plugin of that name loaded"
+    return Fault(site, "plugin-not-found", "error" if is_known and site.is_imported else "warning", cause, hint)

@@ -1,0 +1,44 @@
+"""Brings shape options into one form, so that equivalent requests share a cache key."""
+
+from collections.abc import Collection, Mapping
+
+from engine_service.graph.contracts import TensorInfo
+from engine_service.options.build_options import BuildOptions
+from engine_service.options.shapes import AxisRange, Profile, ShapeRange
+
+BOUNDS = ("min", "opt", "max")
+
+
+def is_dynamic(info: TensorInfo) -> bool:
+    return any(not isinstance(size, int) for size in info.shape or ())
+
+
+def normalise_profiles(
+    options: BuildOptions, inputs: Mapping[str, TensorInfo], shape_tensors: Collection[str], removed: Collection[str]
+) -> BuildOptions:
+    def says_something(name: str, given: ShapeRange) -> bool:
+        if name not in inputs:
+            return name not in removed
+        return name in shape_tensors or not given.min == given.max == inputs[name].shape
+
+    by_axes = {name: found for name, info in inputs.items() if (found := _range_by_axes(info, options.dims))}
+
+    def normalise(profile: Profile) -> Profile:
+        return {name: given for name, given in sorted(profile.items()) if says_something(name, given)}
+
+    profiles = [normalise(by_axes | profile) for profile in options.profiles or [{}]]
+    changes = {"profiles": profiles if any(profiles) else [], "dims": {}}
+    changes["calibration_shapes"] = normalise(options.calibration_shapes)
+    return options.model_copy(update=changes if any(profiles) else changes | {"calibration_profile": None})
+
+
+def _range_by_axes(info: TensorInfo, dims: Mapping[str, AxisRange]) -> ShapeRange | None:
+    if info.shape is None or not is_dynamic(info):
+        return None
+    if any(not isinstance(size, int) and size not in dims for size in info.shape):
+        return None
+    bounds = {
+        bound: [getattr(dims[size], bound) if isinstance(size, str) else size for size in info.shape]
+        for bound in BOUNDS
+    }
+    return ShapeRange.model_validate(bounds)

@@ -1,0 +1,178 @@
+"""Checks shape ranges against the model's inputs and against each other."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+
+from engine_service.errors import Evidence, Finding, Severity
+from engine_service.findings.wording import count, some
+from engine_service.graph.contracts import TensorInfo
+from engine_service.graph.preflight.example_flags import example_flags
+from engine_service.graph.preflight.profiles import BOUNDS, is_dynamic
+from engine_service.graph.preflight.shape_tensors import ShapeUse
+from engine_service.graph.preflight.subject import Subject
+from engine_service.options.shapes import AxisRange, Profile, ShapeRange, format_shape
+from engine_service.options.validation import did_you_mean
+
+_STATE_THE_RANK = "Give the input a shape with --fix-shapes, or export the model with its input shapes."
+
+
+def axis_names(inputs: Mapping[str, TensorInfo]) -> list[str]:
+    return sorted({size for info in inputs.values() for size in info.shape or () if isinstance(size, str)})
+
+
+def suggestion(name: str, candidates: Collection[str]) -> str:
+    """A sentence with a leading space, or nothing."""
+    return f" Did you mean {next(iter(candidates))}?" if len(candidates) == 1 else did_you_mean(name, candidates)
+
+
+@dataclass
+class RangeCheck:
+    subject: Subject
+    """Its options are already normalised."""
+    shape_tensors: Mapping[str, ShapeUse]
+    dims: Mapping[str, AxisRange]
+    """As the user gave them."""
+    removed_axes: Collection[str]
+
+    def findings(self) -> Iterator[Finding]:
+        yield from self._unknown_axes()
+        profiles = self.subject.options.profiles or [{}]
+        for index, profile in enumerate(profiles):
+            where = f" in profile {index}" if len(profiles) > 1 else ""
+            yield from self._given(profile, where)
+            yield from self._missing(profile, where)
+        yield from self._given(self.subject.options.calibration_shapes, " for calibration")
+        for name, info in self.subject.inputs.items():
+            is_tensor = info.type not in ("SEQUENCE", "MAP", "OPTIONAL")
+            if info.shape is None and is_tensor and not any(name in profile for profile in profiles):
+                message = f"Input {name} has no shape, not even a rank, and the builder will take it for a scalar."
+                yield _about(name, "unknown-rank", "warning", message, _STATE_THE_RANK)
+
+    def _unknown_axes(self) -> Iterator[Finding]:
+        known = axis_names(self.subject.inputs)
+        unused = [name for name in known if name not in self.dims]
+        for name in self.dims:
+            if name not in known and name not in self.removed_axes:
+                hint = (
+                    f"The named axes are: {some(known, 20)}."
+                    if known
+                    else "The inputs have no named axes. Give any dynamic input --minShapes, --optShapes and "
+                    "--maxShapes; to vary a fixed axis, export the model again with that axis dynamic."
+                )
+                message = f"A range is given for axis {name}, which no input has.{suggestion(name, unused or known)}"
+                yield _about(name, "unknown-axis", "error", message, hint)
+
+    def _needing_a_range(self, profile: Profile) -> list[TensorInfo]:
+        inputs = self.subject.inputs.items()
+        return [
+            info for name, info in inputs if name not in profile and (is_dynamic(info) or name in self.shape_tensors)
+        ]
+
+    def _given(self, profile: Profile, where: str) -> Iterator[Finding]:
+        inputs = self.subject.inputs
+        for name, given in profile.items():
+            if name not in inputs:
+                candidates = [info.name for info in self._needing_a_range(profile)] or list(inputs)
+                guess = suggestion(name, candidates) or did_you_mean(name, inputs)
+                message = f"Shapes are given{where} for {name}, which is not an input of the model.{guess}"
+                hint = f"Use the model's own input names: {some(list(inputs), 20) or 'it has none'}."
+                yield _about(name, "unknown-input", "error", message, hint)
+            elif name in self.shape_tensors:
+                yield from self._value_count(inputs[name], given, where)
+            elif conflict := _conflict(inputs[name], given):
+                message = f"The shapes given{where} for input {name} do not fit: {conflict[0]}."
+                yield _about(name, "range-conflict", "error", message, conflict[1])
+        yield from self._unequal_axes(profile, where)
+
+    def _value_count(self, info: TensorInfo, given: ShapeRange, where: str) -> Iterator[Finding]:
+        use = self.shape_tensors[info.name]
+        needed = math.prod(size for size in info.shape or () if isinstance(size, int))
+        if len(given.min) != needed and use.is_certain:
+            message = (
+                f"Input {info.name} sets a shape in {use.site.title} and holds {count(needed, 'value')}, "
+                f"but its range{where} has {len(given.min)}."
+            )
+            hint = "Give the values that this input may hold, joined by x, rather than its dimensions."
+            yield _about(info.name, "range-conflict", "error", message, hint)
+
+    def _missing(self, profile: Profile, where: str) -> Iterator[Finding]:
+        missing = self._needing_a_range(profile)
+        if not missing:
+            return
+        dynamic = [info for info in missing if is_dynamic(info)]
+        sure = [info for info in missing if is_dynamic(info) or self.shape_tensors[info.name].is_certain]
+        hint = "Give the sizes that the engine must serve. These flags have example numbers to replace with yours: "
+        flags = example_flags(sure, profile, self.subject.inputs, self.dims)
+        if dynamic:
+            described = [
+                f"{info.name} [{', '.join(str(size or '?') for size in info.shape or ())}]" for info in dynamic
+            ]
+            message = f"No shape range is given{where} for dynamic input {some(described)}."
+            evidence = [Evidence(text, subject=info.name) for text, info in zip(described, dynamic, strict=True)]
+            yield Finding("missing-range", "error", message, hint + flags + self._by_axis_name(dynamic), evidence)
+        for info in missing:
+            if use := self.shape_tensors.get(info.name):
+                verb = "sets" if use.is_certain else "may set"
+                message = f"The value of input {info.name} {verb} a shape in {use.site.title}, but has no range{where}."
+                own = flags if use.is_certain else example_flags([*sure, info], profile, self.subject.inputs, self.dims)
+                advice = f"Make it a constant, or give the values that it may hold, for example: {own}"
+                yield _about(
+                    info.name, "missing-value-range", "error" if use.is_certain else "warning", message, advice
+                )
+
+    def _by_axis_name(self, dynamic: list[TensorInfo]) -> str:
+        if any(None in (info.shape or ()) for info in dynamic):
+            return ""
+        names = [name for name in axis_names({info.name: info for info in dynamic}) if name not in self.dims]
+        return f" (or by axis: {' '.join(f'--dim {name}=MIN:OPT:MAX' for name in names)})"
+
+    def _unequal_axes(self, profile: Profile, where: str) -> Iterator[Finding]:
+        """The builder takes axes of one name to be equal."""
+        uses: dict[str, list[tuple[str, int, int, int]]] = defaultdict(list)
+        for name, given in profile.items():
+            shape = self.subject.inputs[name].shape if name in self.subject.inputs else None
+            if shape is not None and len(shape) == len(given.min):
+                for size, low, usual, high in zip(shape, given.min, given.opt, given.max, strict=True):
+                    if isinstance(size, str):
+                        uses[size].append((name, low, usual, high))
+        for axis, ranges in uses.items():
+            if len({tuple(sizes) for _, *sizes in ranges}) == 1:
+                continue
+            is_disjoint = max(low for _, low, _, _ in ranges) > min(high for *_, high in ranges)
+            evidence = [Evidence(f"{low}:{usual}:{high} on {name}", subject=name) for name, low, usual, high in ranges]
+            yield Finding(
+                "axis-conflict",
+                self.subject.severity(is_disjoint),
+                f"Axis {axis} is given different ranges{where}: {some([item.text for item in evidence])}.",
+                f"Axes of one name are equal at run time. Give them one range, as --dim {axis}=MIN:OPT:MAX does, or "
+                "export the model with different names for them.",
+                evidence,
+            )
+
+
+def _conflict(info: TensorInfo, given: ShapeRange) -> tuple[str, str] | None:
+    """What is wrong, and the fix."""
+    if info.shape is None:
+        return ("the model does not state its rank", _STATE_THE_RANK) if given.min else None
+    declared = format_shape([size if isinstance(size, int) else None for size in info.shape])
+    if len(info.shape) != len(given.min):
+        text = f"it has {count(len(info.shape), 'dimension')} ({declared}), but the range has {len(given.min)}"
+        return text, f"Write every dimension, the batch included, in the form {declared}."
+    for bound in BOUNDS:
+        shape = getattr(given, bound)
+        for index, (size, asked) in enumerate(zip(info.shape, shape, strict=True)):
+            if isinstance(size, int) and size != asked:
+                advice = f"Keep to the form {declared}" if is_dynamic(info) else "Drop the shape flags for this input"
+                text = (
+                    f"axis {index} is fixed at {size} in the model ({declared}), but {bound} is {format_shape(shape)}"
+                )
+                return text, f"{advice}, or export the model again with that axis dynamic."
+            if asked < 0:
+                return f"{bound} is {format_shape(shape)}", "Replace each negative number with a real size."
+    return None
+
+
+def _about(name: str, code: str, severity: Severity, message: str, hint: str) -> Finding:
+    return Finding(code, severity, message, hint, [Evidence(message, subject=name)])
