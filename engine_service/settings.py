@@ -26,6 +26,7 @@ class Settings:
     default_timeout_s: float = setting(4 * 3600.0, "Time limit of a build that names none.")
     max_timeout_s: float = setting(48 * 3600.0, "Longest time limit that a build may ask for.")
     max_upload_bytes: int = setting(32 * GIB, "Largest single upload: model, file, log or engine.")
+    max_unpacked_bytes: int = setting(32 * GIB, "Largest model archive, unpacked.")
     max_log_bytes: int = setting(4 * GIB, "Largest log, as text.")
     max_json_bytes: int = setting(4 * MIB, "Largest JSON request body.")
     max_page_size: int = setting(1000, "Most items in one page of a list.")

@@ -8,8 +8,8 @@ from fastapi.concurrency import run_in_threadpool
 
 from engine_service.api.build_form import FORM_BODY
 from engine_service.api.routing import PageSize, ServiceDep, router_for
-from engine_service.builds import history, removal, submit
-from engine_service.wire.builds import ACTIVE_STATES, Build, BuildFilter, BuildRequest, BuildState
+from engine_service.builds import history, preflight, removal, submit
+from engine_service.wire.builds import ACTIVE_STATES, Build, BuildFilter, BuildRequest, BuildState, Check
 from engine_service.wire.common import Page
 
 reading, writing = router_for("read", "builds"), router_for("build", "builds")
@@ -42,6 +42,12 @@ def _accepted(build: Build, response: Response) -> Build:
 def create_build(service: ServiceDep, body: BuildRequest, response: Response) -> Build:
     """Takes JSON, or a form that carries the model itself: `curl -F model=@m.onnx -F trtexec=--fp16`."""
     return _accepted(submit.submit_build(service, body), response)
+
+
+@writing.post("/checks")
+def check_build(service: ServiceDep, body: BuildRequest) -> Check:
+    """Runs preflight and builds nothing. Blockers are part of the answer, in `error` and `findings`."""
+    return preflight.check_build(service, body)
 
 
 @reading.get("/builds")

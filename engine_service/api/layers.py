@@ -43,6 +43,12 @@ def get_report(service: ServiceDep, build_id: str) -> Run:
     return layers.get_run(service, build_id)
 
 
+@router.get("/builds/{build_id}/layer-info")
+def get_layer_info(service: ServiceDep, build_id: str) -> dict[str, Any]:
+    """The layers in the format of TensorRT's engine inspector, with the fields that the log gives."""
+    return exports.as_layer_info(partial(layers.list_layers, service, build_id, LayerFilter()))
+
+
 def _export(read_page: exports.PageReader, columns: tuple[str, ...], filename: str) -> Response:
     is_csv = filename.endswith(".csv")
     content = started(exports.as_csv(read_page, columns) if is_csv else exports.as_json(read_page))

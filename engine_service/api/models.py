@@ -20,7 +20,10 @@ def upload_model(
     name: Annotated[Name, Query(examples=["detector"])] = "model",
     sha256: Sha256Query = None,
 ) -> Model:
-    """The body is the .onnx file. To skip the upload, first ask for `/models/{its SHA-256}`."""
+    """The body is the .onnx file, or a zip or tar archive of it with its external data.
+
+    To skip the upload, first ask for `/models/{its SHA-256}`.
+    """
     return models.upload_model(service, body, name, sha256)
 
 

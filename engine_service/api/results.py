@@ -1,7 +1,7 @@
 """Routes for a build's engine, manifest and log."""
 
 from collections.abc import AsyncIterator
-from typing import Annotated, Literal
+from typing import Annotated
 
 from fastapi import Query, Request, Response
 from fastapi.concurrency import iterate_in_threadpool, run_in_threadpool
@@ -11,16 +11,11 @@ from engine_service.api.downloads import BINARY, attachment, blob_response, star
 from engine_service.api.routing import ServiceDep, router_for
 from engine_service.builds import results
 from engine_service.builds.service import Service
-from engine_service.wire.builds import Manifest
+from engine_service.wire.builds import OUTPUT_FILENAMES, Manifest
 
 router = router_for("read", "results")
 
 _TEXT = "text/plain; charset=utf-8"
-_OUTPUT_FILENAMES = {
-    "prepared-model": "prepared.onnx",
-    "calibration-cache": "calibration.cache",
-    "timing-cache": "timing.cache",
-}
 
 
 @router.head("/builds/{build_id}/engine", include_in_schema=False)
@@ -37,13 +32,9 @@ def get_manifest(service: ServiceDep, build_id: str) -> Manifest:
 
 
 @router.get("/builds/{build_id}/files/{role}", response_class=Response, responses=BINARY)
-def download_output(
-    service: ServiceDep,
-    request: Request,
-    build_id: str,
-    role: Literal["prepared-model", "calibration-cache", "timing-cache"],
-) -> Response:
-    return blob_response(request, service, results.get_output(service, build_id, role), _OUTPUT_FILENAMES[role])
+def download_output(service: ServiceDep, request: Request, build_id: str, role: str) -> Response:
+    """One of the build's `files`."""
+    return blob_response(request, service, results.get_output(service, build_id, role), OUTPUT_FILENAMES[role])
 
 
 @router.get("/builds/{build_id}/log", response_class=PlainTextResponse)

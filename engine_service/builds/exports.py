@@ -21,6 +21,7 @@ LAYER_COLUMNS = (
 CANDIDATE_COLUMNS = tuple(CANDIDATE_FIELDS)
 
 _PAGE_SIZE = 1000
+_INSPECTOR_TYPES = {"fp32": "Float", "fp16": "Half", "bf16": "BFloat16", "fp8": "FP8", "fp4": "FP4", "uint8": "UInt8"}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -60,3 +61,34 @@ def _cell(value: Any) -> Any:
 
 def _describe(tensor: Tensor) -> str:
     return f"{tensor.name} {tensor.type or ''}{tensor.dims}"
+
+
+def as_layer_info(read_page: PageReader) -> dict[str, Any]:
+    layers = [layer for items in _pages(read_page) for layer in items if isinstance(layer, Layer)]
+    read = dict.fromkeys(tensor.name for layer in layers for tensor in layer.inputs)
+    written = dict.fromkeys(tensor.name for layer in layers for tensor in layer.outputs)
+    bindings = [name for name in read | written if (name in read) != (name in written)]
+    return {"Layers": [_inspector_layer(layer) for layer in layers], "Bindings": bindings}
+
+
+def _inspector_layer(layer: Layer) -> dict[str, Any]:
+    def tensors(listed: list[Tensor]) -> list[dict[str, Any]]:
+        return [
+            {
+                "Name": t.name,
+                "Dimensions": t.dims,
+                "Format/Datatype": _INSPECTOR_TYPES.get(t.type or "", (t.type or "").title()),
+            }
+            for t in listed
+        ]
+
+    described = {
+        "Name": layer.name,
+        "LayerType": layer.type,
+        "Inputs": tensors(layer.inputs),
+        "Outputs": tensors(layer.outputs),
+        "TacticName": layer.tactic_name,
+        "TacticValue": layer.tactic_id,
+        "Metadata": "\x1f".join(f"[ONNX Layer: {node}]" for node in layer.onnx_nodes),
+    }
+    return {name: value for name, value in described.items() if value is not None}

@@ -10,13 +10,14 @@ from pathlib import Path
 from sqlalchemy import exists, select
 from sqlalchemy.orm import Session, undefer
 
-from engine_service.builds.files import hold_file
+from engine_service.builds.files import hold_file, upload_file
 from engine_service.builds.inspection import inspect_model
 from engine_service.builds.records import as_time, not_found, stored_file
 from engine_service.builds.service import Service, release_blob
 from engine_service.errors import ServiceError
-from engine_service.files import read_pieces, write_pieces
-from engine_service.graph.contracts import DescribeRequest, ModelDescription
+from engine_service.files import file_sha256, read_pieces, write_pieces
+from engine_service.graph.archives import is_archive
+from engine_service.graph.contracts import DescribeRequest, ModelDescription, Unpacked, UnpackRequest
 from engine_service.graph.locations import safe_location
 from engine_service.options.validation import did_you_mean
 from engine_service.store.blobs import require_sha256
@@ -31,7 +32,18 @@ def upload_model(service: Service, content: Iterable[bytes], name: str, expected
         path = Path(folder, "upload")
         sha256 = write_pieces(path, content)
         require_sha256(sha256, expected_sha256)
+        if is_archive(path):
+            return _store_archive(service, path, name)
         return _store_onnx(service, path, sha256, name)
+
+
+def _store_archive(service: Service, path: Path, name: str) -> Model:
+    request = UnpackRequest(archive_path=path, output_dir=path.parent, max_bytes=service.settings.max_unpacked_bytes)
+    unpacked = inspect_model(service, request, Unpacked)
+    model = _store_onnx(service, unpacked.model_path, file_sha256(unpacked.model_path), name)
+    present = [location for location in model.missing_files if location in unpacked.files]
+    files = {location: upload_file(service, read_pieces(unpacked.files[location])).sha256 for location in present}
+    return add_model_files(service, model.id, files)
 
 
 def _store_onnx(service: Service, path: Path, sha256: str, name: str) -> Model:

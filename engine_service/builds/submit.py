@@ -10,7 +10,8 @@ from engine_service.builds.cache_key import cache_key
 from engine_service.builds.files import hold_file
 from engine_service.builds.history import get_build
 from engine_service.builds.models import find_model
-from engine_service.builds.plan import Plan, plan_build
+from engine_service.builds.plan import Plan
+from engine_service.builds.preflight import cleared_plan
 from engine_service.builds.records import find_build
 from engine_service.builds.service import Service
 from engine_service.builds.transitions import change_state, follow_requesters
@@ -27,7 +28,7 @@ def submit_build(service: Service, request: BuildRequest) -> Build:
     timeout_s = request.timeout_s or min(settings.default_timeout_s, settings.max_timeout_s)
     if timeout_s > settings.max_timeout_s:
         raise limit_exceeded("timeout_s", "max_timeout_s", settings.max_timeout_s, status=422)
-    plan = plan_build(service, request)
+    plan = cleared_plan(service, request)
     key = cache_key(plan.model.id, plan.options, plan.target)
     with service.transaction() as session:
         # The lock on the model keeps it from being removed, and makes identical requests take turns.

@@ -13,6 +13,7 @@ EXIT_REFUSED, EXIT_UNREACHABLE, EXIT_INTERRUPTED = 2, 3, 130
 _COMMANDS = {
     "build": "build:build",
     "cancel": "history:cancel",
+    "check": "build:check",
     "delete": "history:delete",
     "download": "results:download",
     "example": "example:example",

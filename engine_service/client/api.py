@@ -15,7 +15,7 @@ from engine_service.files import file_sha256, pieces_of
 from engine_service.graph.locations import safe_location
 from engine_service.options.build_options import BuildOptions, validate_options
 from engine_service.options.validation import validated
-from engine_service.wire.builds import Build, BuildFilter, BuildList, BuildRequest, Manifest
+from engine_service.wire.builds import OUTPUT_FILENAMES, Build, BuildFilter, BuildList, BuildRequest, Check, Manifest
 from engine_service.wire.common import Page, StoredFile
 from engine_service.wire.layers import CandidateFilter, LayerFilter
 from engine_service.wire.models import Model, ModelFiles
@@ -81,6 +81,12 @@ class Client:
     ) -> Build:
         """`fields` are those of `BuildRequest`, such as trtexec, target, name, labels and timeout_s."""
         return Build.model_validate(self.transport.request("POST", "/builds", _request(model, options, fields)))
+
+    def check(
+        self, model: Model | str, options: BuildOptions | Mapping[str, Any] | None = None, **fields: Any
+    ) -> Check:
+        """Preflight only; takes what `submit` takes."""
+        return Check.model_validate(self.transport.request("POST", "/checks", _request(model, options, fields)))
 
     def build(self, path: StrPath, options: BuildOptions | Mapping[str, Any] | None = None, **fields: Any) -> Build:
         """Uploads, submits and waits. A build that fails is returned, not raised: look at its `state`."""
@@ -155,13 +161,16 @@ class Client:
         return path
 
     def download_file(self, build_id: str, role: str, destination: StrPath) -> Path:
-        """One of the build's `files`, such as `prepared-model`."""
-        files = self.get(build_id).files
+        """One of the build's `files`, such as `prepared-model`, whose external data is then saved beside it."""
+        files, path = self.get(build_id).files, Path(destination)
         if role not in files:
             hint = f"It has: {', '.join(files) or 'none beside its engine'}."
             raise ServiceError("not-found", f"Build {build_id} has no {role} file.", hint, status=404)
-        self.transport.download(_path(build_id, f"/files/{segment(role)}"), files[role], Path(destination))
-        return Path(destination)
+        path = path / OUTPUT_FILENAMES[role] if path.is_dir() else path
+        if role == "prepared-model" and "prepared-data" in files:
+            self.download_file(build_id, "prepared-data", path.parent)
+        self.transport.download(_path(build_id, f"/files/{segment(role)}"), files[role], path)
+        return path
 
     def log(
         self, build_id: str, *, offset: int = 0, follow: bool = False, attempt: int | None = None
@@ -182,6 +191,10 @@ class Client:
     def report(self, build_id: str) -> Run:
         """What the log says, without its layers and candidates."""
         return TypeAdapter(Run).validate_python(self.transport.request("GET", _path(build_id, "/report")))
+
+    def layer_info(self, build_id: str) -> dict[str, Any]:
+        """The layers in the format of TensorRT's engine inspector, as trtexec's --exportLayerInfo writes it."""
+        return dict(self.transport.request("GET", _path(build_id, "/layer-info")))
 
     def export_csv(self, build_id: str, rows: Literal["layers", "candidates"], **filters: Any) -> Iterator[bytes]:
         with self.transport.stream("GET", _path(build_id, f"/{rows}.csv"), params=filters) as response:

@@ -11,6 +11,7 @@ from engine_service.graph import contracts
 
 # Imported on demand: ONNX Runtime, which only some tasks need, is slow to load.
 _TASKS = {
+    "UnpackRequest": ("archives", "unpack"),
     "DescribeRequest": ("describe", "describe"),
     "PreflightRequest": ("preflight.run", "preflight"),
     "PrepareRequest": ("prepare", "prepare"),
@@ -24,7 +25,7 @@ def main(task: str, request_file: str, answer_file: str) -> None:
         result = getattr(import_module(f"engine_service.graph.{module}"), function)(request)
         answer = {"result": result.model_dump(mode="json")}
     except ServiceError as error:
-        answer = {"error": asdict(error.problem)}
+        answer = {"error": asdict(error.problem), "status": error.status}
     Path(answer_file).write_text(json.dumps(answer), encoding="utf-8")
 
 

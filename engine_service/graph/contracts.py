@@ -37,6 +37,18 @@ class ModelDescription(BaseModel):
     external_files: list[ExternalFile]
 
 
+class UnpackRequest(BaseModel):
+    archive_path: Path
+    output_dir: Path
+    max_bytes: int
+
+
+class Unpacked(BaseModel):
+    model_path: Path
+    files: dict[str, Path]
+    """By location, relative to the model."""
+
+
 class DescribeRequest(BaseModel):
     model_path: Path
     outline_path: Path

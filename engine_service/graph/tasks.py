@@ -16,5 +16,5 @@ def run_task(request: BaseModel, result_type: type[Result], context: ChildContex
     command = [sys.executable, "-m", "engine_service.graph", type(request).__name__]
     answer = ask_child(command, request.model_dump(mode="json"), context)
     if "error" in answer:
-        raise ServiceError.of(Problem.from_json(answer["error"]))
+        raise ServiceError.of(Problem.from_json(answer["error"]), status=answer["status"])
     return result_type.model_validate(answer["result"])

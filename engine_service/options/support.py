@@ -7,7 +7,10 @@ from engine_service.options.build_options import BuildOptions
 from engine_service.options.targets import Target
 
 # The service carries these out itself, whatever the builder.
-_ALWAYS_HONOURED = {"precision", "profiles", "dims", "shared_timing_cache", "measure"}
+_ALWAYS_HONOURED = {
+    *("precision", "profiles", "dims", "fixed_shapes", "cut_inputs", "cut_outputs", "repair"),
+    *("samples", "timing_only", "check_accuracy", "min_cosine", "shared_timing_cache", "measure"),
+}
 
 _RTX_REASONS = {
     "timing_cache": "TensorRT-RTX times no tactics, so it has no timing cache",

@@ -189,6 +189,7 @@ class _FlagReader:
     def _read_switch(self, flag: str) -> None:
         if flag == "best":
             self._options.setdefault("precision", []).extend(["fp16", "int8"])
+            self._note("--best is read as --fp16 --int8.")
         elif flag == "stripAllWeights":
             self._options.update(strip_weights=True, refit=True)
         elif flag in table.PRECISION_SWITCHES:

@@ -109,6 +109,15 @@ class ModelFileRow(Base):
     blob: Mapped[BlobRow] = relationship(lazy="joined")
 
 
+class PreflightRow(Base):
+    """A remembered answer; dropping one only costs time."""
+
+    __tablename__ = "preflights"
+    model_id: Mapped[str] = mapped_column(_owner("models.id"), primary_key=True)
+    question_sha256: Mapped[str] = mapped_column(primary_key=True)
+    result: Mapped[Document]
+
+
 class TargetRow(Base):
     __tablename__ = "targets"
     id: Mapped[str] = mapped_column(primary_key=True)

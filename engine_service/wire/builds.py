@@ -18,6 +18,13 @@ from engine_service.wire.common import Name, RequestBody, StoredFile
 BuildState = Literal["queued", "running", "succeeded", "failed", "cancelled", "incomplete"]
 AttemptOutcome = Literal["succeeded", "failed", "cancelled", "released", "lost"]
 ACTIVE_STATES = ("queued", "running")
+OUTPUT_FILENAMES = {
+    "prepared-model": "prepared.onnx",
+    "prepared-data": "prepared.onnx.data",
+    "calibration-cache": "calibration.cache",
+    "timing-cache": "timing.cache",
+}
+"""What a build can produce beside its engine, by role."""
 
 LabelKey = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f=]{1,100}$")]
 LabelValue = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]{0,500}$")]
@@ -139,7 +146,7 @@ class Build(BaseModel):
     accuracy: Accuracy | None
     engine: EngineFile | None
     files: dict[str, StoredFile]
-    """Other results, by role: `prepared-model`, `calibration-cache`, `timing-cache`."""
+    """Other results, by role, such as `prepared-model`."""
     layer_count: int
     created_at: datetime
     finished_at: datetime | None
@@ -158,6 +165,17 @@ class Build(BaseModel):
     @property
     def has_ended(self) -> bool:
         return self.state not in ACTIVE_STATES
+
+
+class Check(BaseModel):
+    """What preflight makes of a request."""
+
+    error: Problem | None
+    """The refusal that submitting it would get."""
+    findings: list[Finding]
+    options: BuildOptions
+    target: Target
+    trtexec: str
 
 
 class BuildList(BaseModel):

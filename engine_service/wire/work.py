@@ -13,7 +13,7 @@ from engine_service.wire.builds import EngineFacts
 from engine_service.wire.common import Name, StoredFile
 
 ATTEMPT_TOKEN_HEADER = "X-Attempt-Token"
-OutputRole = Literal["engine", "prepared-model", "calibration-cache", "timing-cache"]
+OutputRole = Literal["engine", "prepared-model", "prepared-data", "calibration-cache", "timing-cache"]
 
 
 class Announcement(BaseModel):

@@ -142,6 +142,14 @@ def upgrade() -> None:
     )
     op.create_index(op.f("ix_model_files_sha256"), "model_files", ["sha256"], unique=False)
     op.create_table(
+        "preflights",
+        sa.Column("model_id", sa.Text(), nullable=False),
+        sa.Column("question_sha256", sa.Text(), nullable=False),
+        sa.Column("result", sa.JSON(none_as_null=True), nullable=False),
+        sa.ForeignKeyConstraint(["model_id"], ["models.id"], name=op.f("fk_preflights_model_id"), ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("model_id", "question_sha256", name=op.f("pk_preflights")),
+    )
+    op.create_table(
         "attempts",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("job_id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),

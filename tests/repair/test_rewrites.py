@@ -54,11 +54,12 @@ UINT8 = [
     "t = Transpose <perm = [1, 0]> (u)\n y = Cast <to = 1> (t)",
     "k = Constant <value = uint8 {200}> ()\n a = Add (u, k)\n m = Mul (a, u)\n d = Sub (u, m)\n y = Cast <to = 1> (d)",
     "k = Constant <value = uint8 {7}> ()\n d = Div (u, k)\n y = Cast <to = 1> (d)",
-    "a = Abs (f)\n k = Constant <value_float = 40.0> ()\n m = Mul (a, k)\n c = Cast <to = 2> (m)\n y = Cast <to = 1> (c)",
+    "a = Abs (f)\n k = Constant <value_float = 40.0> ()\n"
+    "m = Mul (a, k)\n c = Cast <to = 2> (m)\n y = Cast <to = 1> (c)",
 ]
-# The axis is the rank of what follows axis 1: 2. Ignoring `start` would give 3.
-COMPUTED_AXIS = """h = Shape <start = 1> (x)\n r = Size (h)\n z = Constant <value_ints = [0]> ()
-    axes = Unsqueeze (r, z)\n y = ReduceSum (x, axes)"""
+# For x of N by 3 by 4, the axis is 3 - 1. Ignoring `start` would read N instead.
+COMPUTED_AXIS = """h = Shape <start = 1> (x)\n z = Constant <value_ints = [0]> ()\n first = Gather (h, z)
+    one = Constant <value_ints = [1]> ()\n axes = Sub (first, one)\n y = ReduceSum (x, axes)"""
 
 
 def graph(inputs, body, opset=17):

@@ -10,6 +10,7 @@ from .console import make_logger, make_progress_monitor, say, show_phase
 from .dialect import Dialect
 from .engine_file import build_to_file, check_header
 from .failure import BuildFailure, not_honoured
+from .network import apply_formats, inputs_of, mark_debug_tensors, outputs_of
 from .profiles import add_profiles
 
 _SEE_LOG = "The log has the builder's own words."
@@ -51,17 +52,14 @@ class Session:
         raise BuildFailure("parse-failed", message, _SEE_LOG, see_log=True)
 
 
-def parse_only(request: dict[str, Any]) -> dict[str, Any]:
-    Session(request).parse(request["model_path"])
-    return {}
-
-
 def build(request: dict[str, Any]) -> dict[str, Any]:
     session = Session(request)
     session.parse(request["model_path"])
     dialect, network, config = session.dialect, session.network, session.config
     errors_before = len(session.logger.errors)
     configure(dialect, config, session.options)
+    apply_formats(dialect, network, session.options, strongly_typed=True)
+    mark_debug_tensors(network, session.options)
     profiles = add_profiles(session.builder, network, config, session.options.get("profiles", []))
     if complaints := session.logger.errors[errors_before:]:
         raise not_honoured("an option", complaints[0])
@@ -69,9 +67,9 @@ def build(request: dict[str, Any]) -> dict[str, Any]:
     _run_builder(session, engine_path)
     del profiles
     return {
-        "inputs": [_describe(network.get_input(index)) for index in range(network.num_inputs)],
-        "outputs": [_describe(network.get_output(index)) for index in range(network.num_outputs)],
-        "compute_capabilities": check_header(dialect, engine_path),
+        "inputs": [_describe(tensor) for tensor in inputs_of(network)],
+        "outputs": [_describe(tensor) for tensor in outputs_of(network)],
+        "compute_capabilities": sorted(set(check_header(dialect, engine_path)) - session.logger.excluded_capabilities),
         "check": "Not run: only its header was checked.",
     }
 

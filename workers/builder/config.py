@@ -36,3 +36,36 @@ def configure(dialect: Dialect, config: Any, options: dict[str, Any]) -> None:
         pool = dialect.member("MemoryPoolType", names.POOLS[option])
         config.set_memory_pool_limit(pool, options[option])
         read_back(option, config.get_memory_pool_limit(pool), options[option])
+    if "tiling_level" in options:
+        level = dialect.member("TilingOptimizationLevel", names.TILING_LEVELS[options["tiling_level"]])
+        set_attribute(config, "tiling_optimization_level", level, "tiling_level")
+    _set_tactic_sources(dialect, config, options.get("tactic_sources", {}))
+    _set_preview_features(dialect, config, options.get("preview_features", {}))
+    _set_compute_capabilities(dialect, config, options.get("compute_capabilities", []))
+
+
+def _set_tactic_sources(dialect: Dialect, config: Any, changes: dict[str, bool]) -> None:
+    if not changes:
+        return
+    mask = config.get_tactic_sources()
+    for source, is_on in changes.items():
+        bit = 1 << int(dialect.member("TacticSource", source))
+        mask = mask | bit if is_on else mask & ~bit
+    config.set_tactic_sources(mask)
+    read_back("tactic_sources", config.get_tactic_sources(), mask)
+
+
+def _set_preview_features(dialect: Dialect, config: Any, changes: dict[str, bool]) -> None:
+    for name, is_on in changes.items():
+        feature = dialect.member("PreviewFeature", dialect.preview_features()[name])
+        config.set_preview_feature(feature, is_on)
+        read_back(f"the preview feature {name}", config.get_preview_feature(feature), is_on)
+
+
+def _set_compute_capabilities(dialect: Dialect, config: Any, capabilities: list[int]) -> None:
+    if capabilities:
+        set_attribute(config, "num_compute_capabilities", len(capabilities), "compute_capabilities")
+    for index, number in enumerate(capabilities):
+        capability = dialect.member("ComputeCapability", f"SM{number}")
+        config.set_compute_capability(capability, index)
+        read_back("compute_capabilities", config.get_compute_capability(index), capability)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 import time
 from pathlib import Path
@@ -34,12 +35,15 @@ def make_logger(trt: Any) -> Any:
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
             self.errors: list[str] = []
+            self.excluded_capabilities: set[int] = set()
             self.write_error: OSError | None = None
 
         def log(self, severity: Any, message: str) -> None:
             tag = tags[int(severity)]
             if tag in "EF":
                 self.errors.append(message)
+            elif "will not be able to run on target" in message:  # RTX's header lists these GPUs all the same
+                self.excluded_capabilities |= {int(number) for number in re.findall(r"sm_?(\d+)", message)}
             try:
                 _write(log_line("TRT", tag, message))
             except OSError as error:  # TensorRT would swallow it, and the log would have a hole

@@ -40,6 +40,18 @@ CHOICES = {
     "hardware_compatibility": ("hardware_compatibility_level", "HardwareCompatibilityLevel"),
     "runtime_platform": ("runtime_platform", "RuntimePlatform"),
 }
+DATA_TYPES = {
+    "fp32": "FLOAT",
+    "fp16": "HALF",
+    **{name: name.upper() for name in ("bf16", "fp8", "int8", "uint8", "int32", "int64", "bool")},
+}
+PREVIEW_FEATURES = {
+    "fasterDynamicShapes0805": "FASTER_DYNAMIC_SHAPES_0805",
+    "disableExternalTacticSourcesForCore0805": "DISABLE_EXTERNAL_TACTIC_SOURCES_FOR_CORE_0805",
+    "profileSharing0806": "PROFILE_SHARING_0806",
+    "aliasedPluginIO1003": "ALIASED_PLUGIN_IO_10_03",
+    "runtimeActivationResize": "RUNTIME_ACTIVATION_RESIZE_10_10",
+}
 TILING_LEVELS = ("NONE", "FAST", "MODERATE", "FULL")
 POOLS = {
     "workspace_bytes": "WORKSPACE",
@@ -82,6 +94,11 @@ class Dialect:
 
     def member(self, enum: str, name: str) -> Any:
         return getattr(getattr(self.trt, enum), name)
+
+    def preview_features(self) -> dict[str, str]:
+        """Enum members by trtexec's names for them."""
+        members = self.members("PreviewFeature")
+        return {name: member for name, member in PREVIEW_FEATURES.items() if member in members}
 
     @property
     def strongly_typed_only(self) -> bool:

@@ -9,11 +9,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from .build import build, parse_only
+from .build import build
 from .failure import DISK_FULL_STATUS, BuildFailure
 from .probe import probe
 
-_TASKS = {"probe": probe, "parse": parse_only, "build": build}
+_TASKS = {"probe": probe, "build": build}
 
 
 def answer(request: dict[str, Any]) -> dict[str, Any]:

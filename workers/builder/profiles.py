@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from .failure import BuildFailure, not_honoured, read_back
+from .network import inputs_of
 
 _BOUNDS = ("min", "opt", "max")
 
 
 def make_profile(builder: Any, network: Any, ranges: dict[str, dict[str, list[int]]]) -> Any:
-    inputs = {network.get_input(index).name: network.get_input(index) for index in range(network.num_inputs)}
+    inputs = {tensor.name: tensor for tensor in inputs_of(network)}
     profile = builder.create_optimization_profile()
     for name, bounds in ranges.items():
         if name not in inputs:  # the builder would ignore it

@@ -7,13 +7,14 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 from onnx import ModelProto
+from onnx_graphsurgeon.logger import G_LOGGER
 
 from engine_service.graph.repair.inference import inferred_values
 
 Tensor = Any
 Node = Any
 
-gs.G_LOGGER.severity = gs.G_LOGGER.CRITICAL
+G_LOGGER.severity = G_LOGGER.CRITICAL  # its chatter would land in the build's log
 
 
 def node_name(node: Node) -> str:

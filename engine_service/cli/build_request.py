@@ -1,0 +1,112 @@
+"""Reads what `build` and `check` are asked for."""
+
+import json
+import os
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+from engine_service.client import Client
+from engine_service.errors import ServiceError
+from engine_service.options.command_line import split_command_line
+from engine_service.options.trtexec import parse_flags
+from engine_service.options.trtexec_flags import CLIENT_FILES, UPLOADED_FILES
+
+TAKES_TRTEXEC_FLAGS = {"ignore_unknown_options": True}
+
+
+@dataclass
+class Request:
+    """What the command line asks for, checked as far as it can be without a server."""
+
+    model_path: Path
+    flags: str
+    options: dict[str, Any]
+    files: dict[str, Path]
+    target: str | dict[str, str] | None = None
+
+    @classmethod
+    def read(cls, words: tuple[str, ...], pasted: str, options_file: Path | None) -> "Request":
+        all_words = [*words, *split_command_line(pasted)]
+        parsed = parse_flags(all_words)
+        files = {flag: Path(path).expanduser() for flag, path in parsed.files.items()}
+        arguments = [word for word in parsed.arguments if Path(word).stem != "trtexec"]
+        if len(arguments) > 1 or not (arguments or "onnx" in files):
+            found = f"found {', '.join(arguments)}" if arguments else "found none"
+            hint = "Give the .onnx file first, and join each trtexec flag to its value with '=', as in --workspace=2G."
+            raise ServiceError("invalid-request", f"Expected one model file, and {found}.", hint)
+        for flag in files.keys() & {"saveEngine", "exportLayerInfo", "timingCacheFile"}:
+            _require_writable(files[flag])
+        local_flags = tuple(f"--{flag}=" for flag in CLIENT_FILES)
+        sent = [word for word in parsed.words if not word.startswith(local_flags)]
+        model_path = Path(arguments[0]) if arguments else files["onnx"]
+        model_path.open("rb").close()
+        return cls(model_path, shlex.join(sent), _read_options_file(options_file), files)
+
+    def upload(self, client: Client) -> dict[str, Any]:
+        """Returns the fields of the request that name what was uploaded."""
+        options = dict(self.options)
+        for flag, option in UPLOADED_FILES.items():
+            # trtexec creates a timing cache that does not exist yet.
+            if flag in self.files and (flag != "timingCacheFile" or self.files[flag].exists()):
+                options[option] = client.upload_file(self.files[flag]).sha256
+        return {
+            "model": client.upload_model(self.model_path),
+            "options": options,
+            "trtexec": self.flags,
+            "target": self.target,
+        }
+
+
+def _require_writable(path: Path) -> None:
+    folder = path if path.is_dir() else path.parent
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise ServiceError("file-error", f"{path} cannot be written.", f"Create {folder}, or choose another folder.")
+
+
+def _read_options_file(path: Path | None) -> dict[str, Any]:
+    if path is None:
+        return {}
+    try:
+        options = json.loads(path.read_bytes())
+        if not isinstance(options, dict):
+            raise ValueError("its top level is no object")
+    except ValueError as error:
+        hint = 'Write it as {"precision": "fp16", "workspace": "2G"}.'
+        raise ServiceError("invalid-options", f"{path} is not a JSON object of options: {error}.", hint) from error
+    return options
+
+
+def takes_request(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the arguments that describe a build; the command takes them as `request`."""
+
+    @click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="MODEL [TRTEXEC_FLAGS]...")
+    @click.option("--trtexec", "pasted", default="", help="A whole trtexec command line, in quotes.")
+    @click.option("--options", "options_file", type=click.Path(path_type=Path), help="A JSON file of typed options.")
+    @click.option("--target", help="A target's id, or tensorrt or tensorrt-rtx.")
+    @click.option("--gpu", help="Part of the name of the GPU to build for.")
+    @click.option("--trt-version", help="The builder's version, or its leading parts.")
+    @wraps(command)
+    def with_request(
+        *connection: Any,
+        words: tuple[str, ...],
+        pasted: str,
+        options_file: Path | None,
+        target: str | None,
+        gpu: str | None,
+        trt_version: str | None,
+        **arguments: Any,
+    ) -> Any:
+        request = Request.read(words, pasted, options_file)
+        requirements = {"builder": target, "gpu": gpu, "version": trt_version}
+        request.target = (
+            {name: value for name, value in requirements.items() if value} if gpu or trt_version else target
+        )
+        return command(*connection, request=request, **arguments)
+
+    return with_request

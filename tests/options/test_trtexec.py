@@ -1,0 +1,152 @@
+"""trtexec's flags, read and written."""
+
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from engine_service.builds.cache_key import cache_key
+from engine_service.builds.plan import read_options
+from engine_service.errors import ServiceError
+from engine_service.options.build_options import BuildOptions, validate_options
+from engine_service.options.command_line import split_command_line
+from engine_service.options.reproduce import trtexec_line
+from engine_service.options.sizes import parse_size_bytes
+from engine_service.options.targets import Target
+from engine_service.options.trtexec import parse_flags
+from tests import models
+
+ORIN = Target(builder="tensorrt", version="10.3.0", platform="linux-aarch64", gpu="Orin")
+
+EVERYTHING = """--fp16 --int8 --noTF32 --timing-only --useDLACore=1 --allowGPUFallback --layerDeviceTypes=a:GPU
+    --memPoolSize=workspace:1025B,dlaSRAM:1,dlaLocalDRAM:256,tacticSharedMem:48K --precisionConstraints=prefer
+    --layerPrecisions=*:fp16,head/*:fp32 --layerOutputTypes=a:fp16+int8 --inputIOFormats=fp16:chw16+chw
+    --outputIOFormats=fp32:hwc --tacticSources=-cudnn,+CUBLAS --sparsity=enable --builderOptimizationLevel=5
+    --avgTiming=4 --maxAuxStreams=0 --maxTactics=9 --tilingOptimizationLevel=2 --l2LimitForTiling=4096 --vc
+    --excludeLeanRuntime --pi --stripAllWeights --directIO --preview=+profileSharing0806 --markDebug=t1,t2
+    --hardwareCompatibilityLevel=ampere+ --runtimePlatform=WindowsAMD64 --profilingVerbosity=none --noBuilderCache
+    --staticPlugins=/opt/libops.so --setPluginsToSerialize=libops.so --optShapesCalib=x:1x3
+    --profile=0 --minShapes=\\'in:0\\':1x3,n:scalar --maxShapes=\\'in:0\\':8x3 --profile=1 --optShapes=\\'in:0\\':9x3"""
+
+
+def options_of(flags):
+    return read_options(BuildOptions(), flags)[0]
+
+
+def key_of(flags):
+    return cache_key("model", options_of(flags), ORIN)
+
+
+@pytest.mark.parametrize(
+    ("text", "size_bytes"),
+    [
+        ("2G", 2 << 30),
+        ("1024MiB", 1 << 30),
+        ("4096", 4 << 30),
+        ("1.5 gb", 3 << 29),
+        ("1B", 1),
+        ("64k", 65536),
+        (0.5, 1 << 19),
+    ],
+)
+def test_sizes_mean_what_a_person_means(text, size_bytes):
+    assert parse_size_bytes(text) == size_bytes
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("--workspace=2048", "--memPoolSize=workspace:2G"),
+        ("--fp16 --int8", "--int8 --fp16 --fp16"),
+        ("--best", "--int8 --fp16"),
+        ("--shapes=x:2x3", "--minShapes=x:2x3 --optShapes=x:2X3 --maxShapes=x:2x3"),
+        ("--optShapes=a:1,b:2", "--optShapes=b:2 --optShapes=a:1"),
+        ("--minShapes=x:1 --maxShapes=x:8", "--minShapes=x:1 --optShapes=x:8 --maxShapes=x:8 --shapes=x:4"),
+        ("", "--builderOptimizationLevel=3 --sparsity=disable --verbose --useDLACore=-1 --no-shared-timing-cache"),
+        ("--vc", "--useRuntime=lean"),
+        ("--keep-fp32 a,b", "--layerPrecisions=b:fp32,a:FP32 --precisionConstraints=obey"),
+        ("--computeCapabilities=8.6,sm_89", "--computeCapabilities=89,86"),
+    ],
+)
+def test_equivalent_spellings_share_a_cache_key(one, other):
+    assert key_of(one) == key_of(other)
+
+
+def test_each_flag_that_shapes_the_engine_changes_the_key():
+    flags = [
+        "",
+        "--fp16",
+        "--noTF32",
+        "--no-repair",
+        "--min-cosine=0.5",
+        "--shapes=x:1",
+        "--cut-outputs=a",
+        "--workspace=1",
+    ]
+    flags += ["--layerPrecisions=*:fp16,a:fp32", "--layerPrecisions=a:fp32,*:fp16", "--plugins=ops"]
+    assert len(set(map(key_of, flags))) == len(flags)
+    assert cache_key("model", BuildOptions(), ORIN.model_copy(update={"version": "10.3.1"})) != key_of("")
+
+
+@pytest.mark.parametrize(
+    "pasted",
+    [
+        "&&&& RUNNING TensorRT.trtexec [TensorRT v8401] # /usr/src/tensorrt/bin/trtexec --onnx=m.onnx --fp16 --workspace=9",
+        "$ sudo CUDA_VISIBLE_DEVICES=1 ./trtexec \\\n  --onnx=m.onnx \\\r\n  --fp16 --workspace=9 2>&1 | tee build.log",
+        '"C:\\Program Files\\trtexec.exe" --onnx=C:\\models\\m.onnx ^\r\n --fp16 --workspace=9 > out.txt',
+        "\ufefftrtexec\u00a0\u2013fp16 --onnx=\u201cmy model.onnx\u201d --workspace=9  # the fast one",
+    ],
+)
+def test_a_pasted_command_line(pasted):
+    options, notes = read_options(BuildOptions(), pasted)
+    assert options.non_defaults() == {"precision": ["fp16"], "workspace_bytes": 9 << 20}
+    assert [note.code for note in notes] == ["flag-ignored"]
+
+
+def test_all_bad_flags_are_refused_together():
+    with pytest.raises(ServiceError) as refused:
+        options_of("--fp16=false --uff=m.uff --sparsity=force --minshapes=x:1 --optShapes=1x3 --tuneAll --workspace")
+    said = {item.subject: item.text for item in refused.value.problem.evidence}
+    assert len(said) == 7
+    assert "--minShapes" in said["--minshapes"] and "ONNX" in said["--uff"] and "switch" in said["--fp16"]
+
+
+def test_the_reproducing_line_reads_back_as_the_same_options():
+    options = options_of(EVERYTHING)
+    assert options.profiles[0]["in:0"].opt == [8, 3] and options.plugins == ["ops"]
+    assert options_of(trtexec_line(options, ORIN, "m.onnx", prepared=False) + " --timing-only") == options
+
+
+def test_a_strongly_typed_target_gets_the_prepared_model_and_no_precision_flag():
+    target = ORIN.model_copy(update={"version": "11.4.0", "strongly_typed_only": True})
+    line = trtexec_line(options_of("--fp16 --keep-fp32=a --inputIOFormats=fp16:chw"), target, "m.onnx", prepared=True)
+    assert (
+        line
+        == "trtexec --onnx=prepared.onnx --saveEngine=model.engine --profilingVerbosity=detailed --inputIOFormats=chw"
+    )
+
+
+@pytest.mark.skipif(not models.SHARED.is_dir(), reason="the fact sheet in ../shared is not here")
+def test_every_flag_of_the_fact_sheet_is_known():
+    section = (models.SHARED / "facts/tensorrt.md").read_text().partition("## 11.")[2]
+    flags = set(re.findall(r"`(--\w+)", section))
+    assert len(flags) > 130
+    for flag in flags:
+        try:
+            parse_flags([flag])
+        except ServiceError as error:
+            assert "no such flag" not in str(error)  # noqa: PT017 - most flags raise nothing
+
+
+@given(
+    st.lists(st.sampled_from([*EVERYTHING.split(), "--dim", "b=1:4", "'", ","]) | st.text(max_size=8), max_size=8),
+    st.data(),
+)
+def test_any_text_gives_options_or_a_refusal(words, data):
+    text = " ".join(word[: data.draw(st.integers(0, 60))] for word in words)
+    try:
+        result = validate_options(parse_flags(split_command_line(text)).options)
+    except ServiceError as error:
+        result = error.problem
+    assert isinstance(result, BuildOptions) or result.code == "invalid-options"
