@@ -1,0 +1,1 @@
+"""Runs models under ONNX Runtime, on samples or synthetic inputs, and compares their outputs."""

@@ -1,0 +1,133 @@
+"""Checks that edits and repairs, unlike conversions, leave a model's results as they were."""
+
+from collections.abc import Sequence
+
+from onnx import ModelProto, ValueInfoProto
+
+from engine_service.errors import Evidence, Finding, ServiceError
+from engine_service.graph.accuracy.comparison import (
+    NO_EVIDENCE,
+    describe_error,
+    deviations,
+    has_evidence,
+    not_run,
+    require_repeatable,
+)
+from engine_service.graph.accuracy.feeds import Feeds
+from engine_service.graph.accuracy.runtime import CannotRun, Session
+from engine_service.graph.accuracy.samples import Arrays
+from engine_service.graph.accuracy.synthetic import synthetic_batch
+from engine_service.graph.contracts import Accuracy, Repair
+from engine_service.graph.model_files import WeightStore, copy_of
+from engine_service.graph.precision.structure import drop_unused, normalise, remove_where
+from engine_service.graph.walk import runtime_inputs
+from engine_service.options.build_options import BuildOptions
+
+_MOST_BATCHES = 4
+_TOLERANCE = 1e-4
+_HALF_TOLERANCE = 1e-2  # splitting a fused FP16 or BF16 node adds roundings
+
+
+class Baseline:
+    """A model's results before it is changed, or the reason why there are none."""
+
+    def __init__(self, compared: str, feeds: Feeds, store: WeightStore) -> None:
+        self._compared, self._feeds, self._store = compared, feeds, store
+        self._cases: list[tuple[Arrays, Arrays]] = []
+        self._inputs = feeds.kind
+        self._why_none: str | None = None
+
+    @classmethod
+    def before_repairs(cls, model: ModelProto, feeds: Feeds, store: WeightStore) -> "Baseline":
+        baseline = cls("the repaired graph against the one before any repair, under ONNX Runtime", feeds, store)
+        try:
+            require_repeatable(model)
+            session = Session(model, store)
+            baseline._cases = [(batch, session.run(batch)) for batch in feeds.batches()[:_MOST_BATCHES]]
+        except CannotRun as error:
+            baseline._why_none = str(error)
+        return baseline
+
+    @classmethod
+    def before_edits(
+        cls, original: ModelProto, edited: ModelProto, options: BuildOptions, feeds: Feeds, store: WeightStore
+    ) -> "Baseline":
+        """The original computes the edited model's new inputs as well as its outputs."""
+        baseline = cls("the edited graph against the same tensors of the original, under ONNX Runtime", feeds, store)
+        old_inputs = {value.name for value in runtime_inputs(original.graph)}
+        new_inputs = [value.name for value in runtime_inputs(edited.graph) if value.name not in old_inputs]
+        outputs = [value.name for value in edited.graph.output]
+        probed = _computing(original, [*new_inputs, *outputs])
+        try:
+            require_repeatable(probed)
+            session = Session(probed, store)
+            for seed, batch in enumerate(feeds.batches()[:_MOST_BATCHES]):
+                feed = synthetic_batch(probed, options, seed) | batch if new_inputs else batch
+                results = session.run(feed)
+                feed = feed | {name: results[name] for name in new_inputs}
+                baseline._cases.append((feed, {name: results[name] for name in outputs}))
+        except CannotRun as error:
+            baseline._why_none = str(error)
+        if new_inputs:
+            baseline._inputs = "synthetic"
+        return baseline
+
+    def check(self, model: ModelProto, changes: Sequence[Repair], *, are_edits: bool = False) -> list[Finding]:
+        """Fills in each change's `check`. Raises a ServiceError if the results differ."""
+        accuracy = self._compare(model, changes, are_edits)
+        for change in changes:
+            change.check = accuracy
+        if accuracy.status != "not-run":
+            return []
+        message = f"The change {_codes(changes)} could not be compared with the original: {accuracy.reason}"
+        hint = "Compare the engine's outputs with the original model's before relying on it."
+        evidence = [Evidence(change.message, subject=next(iter(change.nodes), None)) for change in changes]
+        return [Finding("repair-not-checked", "warning", message, hint, evidence)]
+
+    def _compare(self, model: ModelProto, changes: Sequence[Repair], are_edits: bool) -> Accuracy:
+        if self._why_none is not None:
+            return not_run(self._compared, self._why_none)
+        try:
+            session = Session(model, self._store)
+            found = deviations(session, self._cases)
+        except CannotRun as error:
+            # An edit may rightly refuse the original's tensors, as when a cut input is given another shape.
+            if error.lacks_kernel or are_edits:
+                return not_run(self._compared, str(error))
+            raise _changed_results(changes, [Evidence(str(error))], are_edits) from error
+        if not has_evidence(found):
+            return not_run(self._compared, NO_EVIDENCE)
+        tolerance = _HALF_TOLERANCE if session.rounds else _TOLERANCE
+        if misses := [deviation.result() for deviation in found if not deviation.is_within(tolerance)]:
+            raise _changed_results(changes, list(map(describe_error, misses)), are_edits)
+        return Accuracy(
+            status="passed",
+            compared=self._compared,
+            inputs=self._inputs,
+            sample_count=self._feeds.samples_in(len(self._cases)),
+            outputs=[deviation.result() for deviation in found],
+        )
+
+
+def _computing(model: ModelProto, tensors: Sequence[str]) -> ModelProto:
+    """Only the part that those tensors need, as ONNX Runtime may lack the operator that the user cuts off."""
+    part = copy_of(model)
+    del part.graph.output[:]
+    part.graph.output.extend(ValueInfoProto(name=name) for name in dict.fromkeys(tensors))
+    normalise(part)
+    needed = drop_unused(part.graph)
+    remove_where(part.graph.input, lambda value: value.name not in needed)
+    return part
+
+
+def _codes(changes: Sequence[Repair]) -> str:
+    return ", ".join(dict.fromkeys(change.code for change in changes))
+
+
+def _changed_results(changes: Sequence[Repair], evidence: list[Evidence], are_edits: bool) -> ServiceError:
+    return ServiceError(
+        "edit-changed-results" if are_edits else "repair-changed-results",
+        f"The change {_codes(changes)} altered the model's results, so nothing was built.",
+        "Make this change in the model's source and export it again.",
+        [*(Evidence(change.message, subject=next(iter(change.nodes), None)) for change in changes), *evidence],
+    )

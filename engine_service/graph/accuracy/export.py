@@ -1,0 +1,39 @@
+"""Writes inputs and reference outputs as .npy files, for the builder's calibrator and its check of the engine."""
+
+from pathlib import Path
+
+import numpy as np
+from onnx import ModelProto
+
+from engine_service.graph.accuracy.comparison import require_repeatable
+from engine_service.graph.accuracy.feeds import Feeds
+from engine_service.graph.accuracy.runtime import CannotRun, Session
+from engine_service.graph.accuracy.samples import Arrays
+from engine_service.graph.contracts import Batch
+from engine_service.graph.model_files import WeightStore
+
+_BATCHES_WITH_OUTPUTS = 4
+
+
+def export_batches(model: ModelProto, feeds: Feeds, store: WeightStore, folder: Path) -> tuple[list[Batch], str | None]:
+    """Returns the batches, and why none has expected outputs, if that is so."""
+    folder.mkdir(exist_ok=True)
+    batches: list[Batch] = []
+    try:
+        inputs = feeds.batches() if feeds.kind == "samples" else feeds.batches()[:1]
+        batches = [Batch(inputs=_save(batch, folder, f"{index}-input")) for index, batch in enumerate(inputs)]
+        require_repeatable(model)
+        session = Session(model, store)
+        for index, batch in enumerate(inputs[:_BATCHES_WITH_OUTPUTS]):
+            batches[index].expected = _save(session.run(batch), folder, f"{index}-output")
+    except CannotRun as error:
+        return batches, None if batches and batches[0].expected else str(error)
+    return batches, None
+
+
+def _save(arrays: Arrays, folder: Path, prefix: str) -> dict[str, Path]:
+    """Files are numbered, since a tensor's name need not be a safe file name."""
+    paths = {name: folder / f"{prefix}-{index}.npy" for index, name in enumerate(arrays)}
+    for name, path in paths.items():
+        np.save(path, np.asarray(arrays[name], order="C"), allow_pickle=False)
+    return paths

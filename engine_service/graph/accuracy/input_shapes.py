@@ -1,0 +1,52 @@
+"""The shapes that a model's inputs take in the profile that samples and synthetic inputs follow."""
+
+import math
+from dataclasses import dataclass
+
+from engine_service.graph.contracts import TensorInfo
+from engine_service.options.build_options import BuildOptions
+from engine_service.options.shapes import ShapeRange
+
+
+@dataclass(frozen=True)
+class Axis:
+    least: int = 1
+    usual: int | None = None
+    most: float = math.inf
+
+    def fits(self, size: int) -> bool:
+        return self.least <= size <= self.most
+
+    def __str__(self) -> str:
+        if self.usual is None:
+            return "any"
+        return str(self.least) if self.least == self.most else f"{self.least}..{self.most}"
+
+
+def shape_tensor_values(info: TensorInfo, options: BuildOptions) -> list[int] | None:
+    """A range on a small integer input of fixed shape can only be meant for its values."""
+    given = _range(info, options)
+    if given is None or info.type not in ("INT32", "INT64") or info.shape is None or len(info.shape) > 1:
+        return None
+    return given.opt if len(given.opt) == (info.shape[0] if info.shape else 1) else None
+
+
+def axes_of(info: TensorInfo, options: BuildOptions) -> list[Axis] | None:
+    """None if not even the rank is known."""
+    shape = options.fixed_shapes.get(info.name, info.shape)
+    given = None if shape_tensor_values(info, options) is not None else _range(info, options)
+    if given is not None and (shape is None or len(shape) == len(given.opt)):
+        return [Axis(*bounds) for bounds in zip(given.min, given.opt, given.max, strict=True)]
+    return None if shape is None else [_axis(size, options) for size in shape]
+
+
+def _axis(size: int | str | None, options: BuildOptions) -> Axis:
+    if isinstance(size, int):
+        return Axis(size, size, size) if size >= 0 else Axis()
+    named = options.dims.get(size or "")
+    return Axis(named.min, named.opt, named.max) if named else Axis()
+
+
+def _range(info: TensorInfo, options: BuildOptions) -> ShapeRange | None:
+    profile = options.profiles[options.calibration_profile or 0] if options.profiles else {}
+    return options.calibration_shapes.get(info.name) or profile.get(info.name)

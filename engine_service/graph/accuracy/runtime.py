@@ -1,0 +1,97 @@
+"""Runs a model, exactly as written, on ONNX Runtime's CPU provider."""
+
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import onnxruntime
+from onnx import ModelProto, helper
+
+from engine_service.graph.accuracy.emulation import HALF_TYPES, emulate_half_types
+from engine_service.graph.accuracy.samples import Arrays
+from engine_service.graph.model_files import WeightStore, copy_of
+from engine_service.graph.precision.element_types import infer_types
+from engine_service.graph.precision.opsets import with_functions_inlined
+from engine_service.graph.precision.structure import normalise
+
+_FATAL_ONLY = 4
+# Later versions only add types and annotations, and ONNX Runtime refuses by the number alone.
+_NEWEST_IR_VERSION = 10
+_LONGEST_REASON = 400
+
+
+class CannotRun(Exception):
+    """The text is a clause that ends a sentence."""
+
+    def __init__(self, reason: str, *, lacks_kernel: bool = False) -> None:
+        super().__init__(reason)
+        self.lacks_kernel = lacks_kernel
+
+
+class Session:
+    def __init__(self, model: ModelProto, store: WeightStore) -> None:
+        runnable = copy_of(model)
+        normalise(runnable)
+        if runnable.functions:
+            runnable = with_functions_inlined(runnable)
+            normalise(runnable)
+        self._input_types = {value.name: value.type.tensor_type.elem_type for value in runnable.graph.input}
+        types = infer_types(runnable)
+        self.rounds = any(element_type in HALF_TYPES for element_type in types.values())
+        if self.rounds:
+            emulate_half_types(runnable, types)
+        runnable.ir_version = min(runnable.ir_version, _NEWEST_IR_VERSION)
+        path = store.folder / f"{uuid.uuid4().hex}.onnx"
+        path.write_bytes(runnable.SerializeToString())
+        del runnable
+        onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+        with _explained("load"):
+            self._session = onnxruntime.InferenceSession(
+                str(path), _settings(), providers=["CPUExecutionProvider"], enable_fallback=False
+            )
+        path.unlink()
+
+    def run(self, batch: Arrays) -> Arrays:
+        """Inputs are converted to the model's types; FP16 and BF16 outputs come back as float32."""
+        feed = {}
+        for name, element_type in self._input_types.items():
+            if name not in batch:
+                raise CannotRun(f"there are no values for the input {name}.")
+            with np.errstate(over="ignore"):
+                values = np.asarray(batch[name], helper.tensor_dtype_to_np_dtype(element_type), order="C")
+            feed[name] = values.astype(np.float32) if element_type in HALF_TYPES else values
+        with _explained("run"):
+            results = self._session.run(None, feed)
+        outputs = {value.name: result for value, result in zip(self._session.get_outputs(), results, strict=True)}
+        for name, result in outputs.items():
+            if not isinstance(result, np.ndarray) or result.dtype.kind not in "fiub":
+                raise CannotRun(f"the output {name} is not a tensor of numbers.")
+        return outputs
+
+
+def _settings() -> onnxruntime.SessionOptions:
+    settings = onnxruntime.SessionOptions()
+    settings.log_severity_level = _FATAL_ONLY
+    # Its fusions would drop casts and swap Q/DQ pairs for integer kernels that round differently.
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    settings.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # as listed, which frees tensors early
+    settings.enable_cpu_mem_arena = settings.enable_mem_pattern = False
+    settings.add_session_config_entry("session.disable_prepacking", "1")  # packing copies every weight
+    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return settings
+
+
+@contextmanager
+def _explained(verb: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # ONNX Runtime's exceptions share no base class
+        # Its messages carry a status prefix, a scratch file's name, and places in its own source.
+        text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:", "", str(error))
+        text = re.sub(r"\S+\.(?:cc|h):\d+ (?:.*?\)(?: const)?(?: \[with .*?\])? )?", "", " ".join(text.split()))
+        reason = f"ONNX Runtime cannot {verb} the model: {text[:_LONGEST_REASON].rstrip('. ')}."
+        raise CannotRun(reason, lacks_kernel=type(error).__name__ == "NotImplemented") from error

@@ -1,0 +1,63 @@
+"""Resolves `layer_precisions` to nodes, and refuses what a rewrite of the graph cannot honour."""
+
+import difflib
+import re
+from collections.abc import Callable
+
+from onnx import ModelProto, NodeProto
+
+from engine_service.errors import Evidence, ServiceError
+from engine_service.graph.precision.element_types import FLOAT_TYPES
+from engine_service.graph.walk import nested_nodes
+from engine_service.options.build_options import BuildOptions
+
+
+def matches(pattern: str, name: str) -> bool:
+    """`*` is the only wildcard. Matching piece by piece takes linear time, whatever the pattern."""
+    first, *rest = re.split(r"\*+", pattern)
+    if not rest:
+        return name == first
+    if not name.startswith(first):
+        return False
+    position = len(first)
+    for piece in rest[:-1]:
+        if (found := name.find(piece, position)) < 0:
+            return False
+        position = found + len(piece)
+    return name[position:].endswith(rest[-1])
+
+
+def named_precisions(
+    model: ModelProto, options: BuildOptions, can_run_in: Callable[[NodeProto, str], bool]
+) -> dict[str, str]:
+    """By node name. A pattern passes over nodes that cannot take its type, but must have an effect on one."""
+    nodes = list(nested_nodes(model.graph.node))
+    named: dict[str, str] = {}
+    for pattern, precision in options.layer_precisions.items():
+        matched = [node for node in nodes if matches(pattern, node.name)]
+        if not matched:
+            close = difflib.get_close_matches(pattern, [node.name for node in nodes], n=3)
+            raise ServiceError(
+                "unknown-layer",
+                f"layer_precisions names {pattern}, which matches no node of the model.",
+                f"Did you mean {' or '.join(close)}?" if close else "Use ONNX node names, where * matches any text.",
+                [Evidence("matches no node", subject=pattern)],
+            )
+        able = [node for node in matched if can_run_in(node, precision)]
+        if not able:
+            raise ServiceError(
+                "layer-precision-unsupported",
+                f"No node that {pattern} matches can be rewritten to {precision}.",
+                _advice(precision),
+                [Evidence(f"a {node.op_type} node", subject=node.name) for node in matched[:10]],
+            )
+        named.update(dict.fromkeys((node.name for node in able), precision))
+    return named
+
+
+def _advice(precision: str) -> str:
+    if precision in FLOAT_TYPES:
+        return "Name a node that computes on floats, and whose operator takes that type."
+    if precision == "int8":
+        return "Ask for int8 precision on a model without Q/DQ nodes, and name a Conv, Gemm or MatMul with weights."
+    return "On this target a node can be set to fp32, fp16, bf16 or int8; other types must come from the export."

@@ -1,0 +1,155 @@
+"""Gives chosen nodes another float type, with casts wherever two types meet."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+
+from engine_service.graph.model_files import WeightStore
+from engine_service.graph.precision.element_types import (
+    BF16,
+    FLOAT_NAMES,
+    FP16,
+    FP32,
+    TensorTypes,
+    opset_of,
+    schema_of,
+    type_variables,
+    variables_allowing,
+)
+from engine_service.graph.precision.structure import Names, drop_unused, int_attribute, is_standard, set_nodes
+from engine_service.graph.walk import subgraphs
+
+TYPE_BLIND_OPERATORS = frozenset({"Cast", "Shape", "Size"})
+"""They read a tensor in whichever float type it has."""
+
+# Results of these are counts, positions or random draws, or their types are tied to a subgraph or a sequence.
+_NEVER_RETYPED = frozenset(
+    {"If", "Loop", "Scan", "Range", "NonMaxSuppression", "Multinomial", "Bernoulli", "EyeLike", "BitCast", "Optional"}
+    | {"RandomNormalLike", "RandomUniformLike", "OneHot", "DFT", "STFT"}
+)
+# Inputs that say where or how, rather than what, and have a type variable of their own.
+_SETTINGS = {"Resize": (1, 2), "Upsample": (1,), "Dropout": (1,)}
+
+
+def retyped_inputs(node: NodeProto, element_type: int, types: TensorTypes, opset: int) -> list[int]:
+    """The positions of the inputs that take `element_type`; none if the node cannot run in it."""
+    schema = schema_of(node, opset)
+    if schema is None or node.op_type in _NEVER_RETYPED or "Sequence" in node.op_type:
+        return []
+    allowed = variables_allowing(schema, element_type)
+    return [
+        index
+        for index, variable in enumerate(type_variables(schema.inputs, node.input))
+        if variable in allowed
+        and types.get(node.input[index]) in FLOAT_NAMES
+        and index not in _SETTINGS.get(node.op_type, ())
+    ]
+
+
+def retype_nodes(model: ModelProto, plan: Mapping[str, int], types: TensorTypes, store: WeightStore) -> None:
+    """`plan` gives types by node name. The inputs and outputs of the model and of its subgraphs keep theirs."""
+    _Retyping(model, plan, types, store).rewrite(_Scope(model.graph, None))
+    drop_unused(model.graph)
+
+
+@dataclass
+class _Scope:
+    graph: GraphProto
+    outer: "_Scope | None"
+    nodes: list[NodeProto] = field(default_factory=list)
+    constants: dict[str, TensorProto] = field(default_factory=dict)
+    versions: dict[str, dict[int, str]] = field(default_factory=dict)
+    """For each original tensor, its names by type; the first is the one that its producer writes."""
+
+    def chain(self) -> list["_Scope"]:
+        return [self, *(self.outer.chain() if self.outer else ())]
+
+
+class _Retyping:
+    def __init__(self, model: ModelProto, plan: Mapping[str, int], types: TensorTypes, store: WeightStore) -> None:
+        self._plan, self._types, self._store = plan, types, store
+        self._names, self._opset = Names(model), opset_of(model)
+
+    def rewrite(self, scope: _Scope) -> None:
+        graph = scope.graph
+        scope.constants = {tensor.name: tensor for tensor in graph.initializer}
+        for name in (*scope.constants, *(value.name for value in graph.input)):
+            scope.versions[name] = {self._types.get(name, 0): name}
+        outputs = {value.name for value in graph.output}
+        for node in graph.node:
+            for inner in subgraphs(node):
+                self.rewrite(_Scope(inner, scope))
+            self._rewrite_node(node, scope, outputs)
+        for value in graph.output:
+            value.name = self._version(value.name, self._types.get(value.name, 0), scope)
+        set_nodes(graph, scope.nodes)
+        del graph.value_info[:]
+
+    def _rewrite_node(self, node: NodeProto, scope: _Scope, graph_outputs: set[str]) -> None:
+        wanted = self._plan.get(node.name, 0)
+        positions = retyped_inputs(node, wanted, self._types, self._opset) if wanted else []
+        output_types = self._output_types(node, wanted, positions)
+        is_blind = node.op_type in TYPE_BLIND_OPERATORS and is_standard(node)
+        for index, name in enumerate(node.input):
+            needed = wanted if index in positions else self._types.get(name, 0)
+            node.input[index] = self._version(name, None if is_blind else needed, scope)
+        scope.nodes.append(node)
+        for index, (name, element_type) in enumerate(zip(list(node.output), output_types, strict=True)):
+            declared = self._types.get(name, 0)
+            scope.versions[name] = {element_type: name}
+            if name in graph_outputs and element_type != declared:
+                node.output[index] = self._names.new(f"{name}_{FLOAT_NAMES[element_type]}")
+                scope.versions[name] = {element_type: node.output[index], declared: name}
+                scope.nodes.append(self._cast(node.output[index], name, declared))
+        if is_blind and node.op_type == "Cast" and int_attribute(node, "to") == FP32:
+            # Readers that want the narrow type again can skip a widening cast.
+            source_type = next(iter(self._versions(node.input[0], scope)), None)
+            if source_type in (FP16, BF16):
+                scope.versions[node.output[0]].setdefault(source_type, node.input[0])
+
+    def _output_types(self, node: NodeProto, wanted: int, positions: list[int]) -> list[int]:
+        declared = [self._types.get(name, 0) for name in node.output]
+        schema = schema_of(node, self._opset)
+        if not positions or schema is None:
+            return declared
+        if node.op_type == "DequantizeLinear":  # from opset 23 its output has a variable of its own
+            for attribute in node.attribute:
+                if attribute.name == "output_dtype":
+                    attribute.i = wanted
+            return [wanted]
+        inputs = type_variables(schema.inputs, node.input)
+        changed = {inputs[index] for index in positions}
+        outputs = type_variables(schema.outputs, node.output)
+        return [wanted if variable in changed else old for variable, old in zip(outputs, declared, strict=True)]
+
+    def _versions(self, name: str, scope: _Scope) -> dict[int, str]:
+        versions: dict[int, str] = {}
+        for each in reversed(scope.chain()):
+            versions |= each.versions.get(name, {})
+        return versions
+
+    def _version(self, name: str, element_type: int | None, scope: _Scope) -> str:
+        """The name of the tensor in that type, or with None in the type that it was made in."""
+        versions = self._versions(name, scope)
+        if not name or not versions:
+            return name
+        source = next(iter(versions.values()))
+        if element_type not in FLOAT_NAMES or element_type is None:
+            return source
+        if element_type in versions:
+            return versions[element_type]
+        converted = self._names.new(f"{name}_{FLOAT_NAMES[element_type]}")
+        owner = next((each for each in scope.chain() if name in each.constants), None)
+        if owner is None:
+            scope.nodes.append(self._cast(source, converted, element_type))
+        else:
+            with np.errstate(over="ignore"):  # only where the user insists on the type; the check will show it
+                values = self._store.read(owner.constants[name]).astype(helper.tensor_dtype_to_np_dtype(element_type))
+            owner.graph.initializer.append(self._store.tensor(values, converted))
+        (owner or scope).versions.setdefault(name, {})[element_type] = converted
+        return converted
+
+    def _cast(self, source: str, result: str, element_type: int) -> NodeProto:
+        return helper.make_node("Cast", [source], [result], self._names.new(f"{result}_cast"), to=element_type)

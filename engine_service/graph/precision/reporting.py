@@ -1,0 +1,115 @@
+"""The findings that say what a conversion did and did not do."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from onnx import NodeProto
+
+from engine_service.errors import Evidence, Finding, Severity
+from engine_service.graph.precision.element_types import FLOAT_NAMES
+
+_MOST_NAMED_IN_MESSAGE = 3
+
+
+def converted(counts: Mapping[str, int], interface_changes: list[Evidence]) -> Finding:
+    parts = [f"{_nodes(count)} to {name.upper()}" for name, count in counts.items()]
+    parts += [f"the type of {change.subject}" for change in interface_changes]
+    return Finding(
+        "precision-converted",
+        "info",
+        f"Tensor types set the precision of this build, so the graph was rewritten: {', '.join(parts)}.",
+        "The prepared model is the graph that was built.",
+        interface_changes,
+    )
+
+
+def not_converted(precision: str, why: str, severity: Severity) -> Finding:
+    message = f"Nothing in the model was converted to {precision.upper()}: {why}."
+    return Finding("precision-not-converted", severity, message, "The layer listing shows the types that are used.")
+
+
+def fp16_chosen() -> Finding:
+    return Finding(
+        "precision-chosen",
+        "info",
+        "Both FP16 and BF16 were allowed, but a rewritten graph needs one type: FP16 was used, as it rounds less.",
+        "Ask for bf16 alone to get BF16, or name nodes in layer_precisions.",
+    )
+
+
+def came_quantized(precisions: Sequence[str], int8_was_asked: bool) -> Finding:
+    lacks_int8 = int8_was_asked and "int8" not in precisions
+    return Finding(
+        "already-quantized",
+        "warning" if lacks_int8 else "info",
+        f"The model comes quantized ({', '.join(precisions).upper() or 'type unknown'}), and its Q/DQ nodes were kept. "
+        + ("No INT8 was added." if lacks_int8 else "Nothing was calibrated."),
+        "Submit the float model to have it calibrated here.",
+    )
+
+
+def timing_only() -> Finding:
+    return Finding(
+        "timing-only",
+        "warning",
+        "The INT8 scales are invented, so this engine's outputs are meaningless. Use it only to measure speed.",
+        "Build with --samples=FILE.npz for an engine that can be deployed.",
+    )
+
+
+def kept_in_fp32(reasons: Mapping[str, str]) -> list[Finding]:
+    if not reasons:
+        return []
+    first, why = next(iter(reasons.items()))
+    message = f"Kept {_nodes(len(reasons))} in FP32 for the sake of range: {_some(list(reasons))}. For {first}: {why}."
+    hint = "Nothing has to change. BF16 has FP32's range, and layer_precisions overrules this for a node."
+    return [Finding("fp16-kept-in-fp32", "info", message, hint, _evidence(reasons))]
+
+
+def forced_to_fp16(reasons: Mapping[str, str]) -> list[Finding]:
+    if not reasons:
+        return []
+    message = f"layer_precisions puts {_nodes(len(reasons))} in FP16 that may overflow there: {_some(list(reasons))}."
+    hint = "Leave them out of layer_precisions, or set precision_constraints to prefer."
+    return [Finding("fp16-overflow-risk", "warning", message, hint, _evidence(reasons))]
+
+
+def set_by_user(named: Mapping[str, str]) -> list[Finding]:
+    if not named:
+        return []
+    message = f"layer_precisions set the type of {_nodes(len(named))}: {_some(list(named))}."
+    return [Finding("layer-precisions-applied", "info", message, "Nothing has to change.", _evidence(named))]
+
+
+def operators_left(nodes: Sequence[NodeProto], element_type: int) -> list[Finding]:
+    if not nodes:
+        return []
+    operators = ", ".join(Counter(node.op_type for node in nodes))
+    message = (
+        f"Kept {_nodes(len(nodes))} in FP32, not being convertible to {FLOAT_NAMES[element_type].upper()}: {operators}."
+    )
+    hint = "Casts surround them. The bodies of If, Loop and Scan are converted; plugins keep the types they came with."
+    evidence = _evidence({node.name: node.op_type for node in nodes})
+    return [Finding("operators-kept-in-fp32", "info", message, hint, evidence)]
+
+
+def activations_not_measured(why: str) -> Finding:
+    return Finding(
+        "fp16-range-not-measured",
+        "warning",
+        f"Only constants and normalisations were checked for FP16 overflow, not activations: {why}",
+        "Check the engine's outputs on real inputs, and name any node that overflows in layer_precisions.",
+    )
+
+
+def _nodes(count: int) -> str:
+    return f"{count} node{'' if count == 1 else 's'}"
+
+
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMED_IN_MESSAGE
+    return ", ".join(names[:_MOST_NAMED_IN_MESSAGE]) + (f" and {more} more" if more > 0 else "")
+
+
+def _evidence(by_node: Mapping[str, str]) -> list[Evidence]:
+    return [Evidence(text, subject=name) for name, text in by_node.items()]

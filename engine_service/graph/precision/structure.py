@@ -1,0 +1,152 @@
+"""Changes to a graph's order, names and dead ends that leave its results alone."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
+
+from engine_service.graph.walk import all_graphs, all_nodes, nested_nodes, subgraphs
+
+_FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
+
+
+class Names:
+    """Hands out names that no tensor or node of the model has."""
+
+    def __init__(self, model: ModelProto) -> None:
+        self._taken = {name for node in all_nodes(model) for name in (node.name, *node.input, *node.output)}
+        for graph in all_graphs(model):
+            self._taken.update(value.name for value in graph.input)
+            self._taken.update(tensor.name for tensor in graph.initializer)
+
+    def new(self, wanted: str) -> str:
+        name, serial = wanted, 1
+        while name in self._taken:
+            serial += 1
+            name = f"{wanted}_{serial}"
+        self._taken.add(name)
+        return name
+
+
+def is_standard(node: NodeProto) -> bool:
+    return node.domain in ("", "ai.onnx")
+
+
+def int_attribute(node: NodeProto, name: str, default: int = 0) -> int:
+    return next((int(attribute.i) for attribute in node.attribute if attribute.name == name), default)
+
+
+def tensors_read(node: NodeProto) -> set[str]:
+    """Its inputs, and what its subgraphs take from the graphs around them."""
+    names = set(node.input)
+    for graph in subgraphs(node):
+        own = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+        own.update(name for inner in graph.node for name in inner.output)
+        names |= {value.name for value in graph.output}.union(*map(tensors_read, graph.node)) - own
+    return names - {""}
+
+
+def constants_of(model: ModelProto) -> dict[str, TensorProto]:
+    return {tensor.name: tensor for graph in all_graphs(model) for tensor in graph.initializer}
+
+
+def set_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
+    """The graph gets copies, so references to its former nodes and their subgraphs go stale."""
+    holder = GraphProto(node=nodes)
+    del graph.node[:]
+    graph.node.extend(holder.node)
+
+
+def rename_tensor(graph: GraphProto, old: str, new: str) -> None:
+    """Everywhere but in the graph's own inputs and outputs."""
+    for node in nested_nodes(graph.node):
+        for names in (node.input, node.output):
+            if old in names:
+                names[:] = [new if name == old else name for name in names]
+    for tensor in graph.initializer:
+        if tensor.name == old:
+            tensor.name = new
+
+
+def sort_nodes(graph: GraphProto) -> None:
+    """Producers first, and otherwise in the order given."""
+    nodes = list(graph.node)
+    producers = {name: index for index, node in enumerate(nodes) for name in node.output}
+    waits_for, readers = [], defaultdict(list)
+    for index, node in enumerate(nodes):
+        for inner in subgraphs(node):
+            sort_nodes(inner)
+        waits_for.append({producers[name] for name in tensors_read(node) if name in producers})
+        for producer in waits_for[index]:
+            readers[producer].append(index)
+    ready, order = [index for index, waiting in enumerate(waits_for) if not waiting], []
+    while ready:
+        order.append(heapq.heappop(ready))
+        for reader in readers[order[-1]]:
+            waits_for[reader].remove(order[-1])
+            if not waits_for[reader]:
+                heapq.heappush(ready, reader)
+    if len(order) == len(nodes) and order != sorted(order):  # a cycle is for the builder to report
+        set_nodes(graph, [nodes[index] for index in order])
+
+
+def drop_unused(graph: GraphProto) -> set[str]:
+    """Removes the nodes and constants that no output of a sorted graph needs. Returns the tensors that are needed."""
+    needed = {value.name for value in graph.output}
+    for index in reversed(range(len(graph.node))):
+        node = graph.node[index]
+        if needed.isdisjoint(node.output):
+            del graph.node[index]
+            continue
+        for inner in subgraphs(node):
+            drop_unused(inner)
+        needed |= tensors_read(node)
+    remove_where(graph.initializer, lambda tensor: tensor.name not in needed)
+    return needed
+
+
+def remove_where(repeated_field: Any, is_unwanted: Callable[[Any], bool]) -> None:
+    for index in reversed(range(len(repeated_field))):
+        if is_unwanted(repeated_field[index]):
+            del repeated_field[index]
+
+
+def normalise(model: ModelProto) -> None:
+    """Sorts the nodes, and makes every constant an initializer that is not also an input."""
+    sort_nodes(model.graph)
+    model.ir_version = max(model.ir_version, _FIRST_IR_WITH_PLAIN_INITIALIZERS)
+    constants = {tensor.name for tensor in model.graph.initializer}
+    remove_where(model.graph.input, lambda value: value.name in constants)
+    for graph in list(all_graphs(model)):
+        outputs = {value.name for value in graph.output}
+        for index in reversed(range(len(graph.node))):
+            node = graph.node[index]
+            if (value := constant_value(node)) is not None and node.output[0] not in outputs:
+                graph.initializer.append(value)
+                graph.initializer[-1].name = node.output[0]
+                del graph.node[index]
+
+
+def constant_value(node: NodeProto) -> TensorProto | None:
+    if node.op_type != "Constant" or not is_standard(node) or len(node.attribute) != 1:
+        return None
+    attribute = node.attribute[0]
+    if attribute.ref_attr_name:
+        return None
+    if attribute.name in ("value_float", "value_floats"):
+        values = attribute.f if attribute.name == "value_float" else list(attribute.floats)
+        return numpy_helper.from_array(np.array(values, np.float32))
+    return attribute.t if attribute.name == "value" else None
+
+
+def name_nodes(model: ModelProto) -> set[str]:
+    """Names each nameless node after its output, so that findings and the builder can refer to it."""
+    names, given = Names(model), set()
+    for node in nested_nodes(model.graph.node):
+        if not node.name:
+            node.name = names.new(f"node_of_{next(filter(None, node.output), node.op_type)}")
+            given.add(node.name)
+    return given
