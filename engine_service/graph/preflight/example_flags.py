@@ -1,16 +1,16 @@
 """Writes shape flags that a user can paste and then adjust. The sizes are examples; no build assumes them."""
 
-import math
 import re
 import shlex
 from collections.abc import Iterable, Mapping
 
 from engine_service.graph.contracts import TensorInfo
-from engine_service.graph.preflight.profiles import BOUNDS
+from engine_service.graph.preflight.profiles import BOUNDS, is_dynamic, value_count
 from engine_service.options.reproduce import shape_flags
 from engine_service.options.shapes import AxisRange, Profile, ShapeRange
 
 _Sizes = tuple[int, ...]
+_MOST_VALUES = 64
 _BATCH, _LENGTH, _CHANNELS, _PIXELS = (1, 4, 8), (8, 128, 256), (3, 3, 3), (224, 224, 640)
 
 
@@ -26,11 +26,12 @@ def example_flags(
                 by_axis.setdefault(size, tuple(sizes))
     for info in missing:
         shape = info.shape or []
-        fixed = [size for size in shape if isinstance(size, int)]
-        if len(fixed) == len(shape):  # a shape tensor: one range for each of its values
-            axes: list[_Sizes] = [_BATCH] * math.prod(fixed)
-        else:
+        if is_dynamic(info):
             axes = [_example_sizes(shape, index, by_axis) for index in range(len(shape))]
+        elif value_count(info) <= _MOST_VALUES:  # a shape tensor: one range for each of its values
+            axes = [_BATCH] * value_count(info)
+        else:
+            continue
         bounds = {bound: [sizes[place] for sizes in axes] for place, bound in enumerate(BOUNDS)}
         profile[info.name] = ShapeRange.model_validate(bounds)
     return shlex.join(shape_flags(profile))

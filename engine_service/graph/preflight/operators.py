@@ -37,6 +37,8 @@ NON_STANDARD_IMPORTERS = _names(
     """DistCollective GroupQueryAttention ImageScaler MatMulNBits MultiHeadAttention ParametricSoftplus QMoE ScaledTanh
     SimplifiedLayerNormalization SkipSimplifiedLayerNormalization"""
 )
+# The parser knows these, but TensorRT-RTX has nothing to run them with.
+_UNIMPLEMENTED_IN_RTX = _names("CausalConvWithState LinearAttention NonMaxSuppression NonZero")
 _CUT = "cut the model before it (--cut-outputs) and run the rest outside the engine"
 _HINTS = (
     (_INTEGER_QUANTIZATION, "Submit the float model, or quantize it statically to symmetric INT8 in QDQ form."),
@@ -58,9 +60,12 @@ def check_operators(subject: Subject) -> Iterator[Fault]:
         if operator in NO_IMPORTER:
             is_certain = site.is_imported and (subject.is_measured or operator in _LACKED_BY_EVERY_BUILDER)
             yield _unsupported(subject, site, is_certain)
-        elif operator in ("NonZero", "NonMaxSuppression") and subject.is_rtx:
-            is_reached = site.is_imported if operator == "NonZero" else site.is_built
+        elif operator in _UNIMPLEMENTED_IN_RTX and subject.is_rtx:
+            is_reached = site.is_built if operator == "NonMaxSuppression" else site.is_imported
             yield _unsupported(subject, site, is_reached and subject.is_measured)
+        elif operator == "RoiAlign" and subject.is_rtx and subject.target.gpu is None:
+            cause = "its plugin needs a CUDA driver even to build, and this target reports no GPU"
+            yield Fault(site, "unsupported-op", "warning", cause, f"Build on a worker with a GPU, or {_CUT}.")
         elif operator not in STANDARD_OPERATORS | NON_STANDARD_IMPORTERS and not operator.startswith("TRT_"):
             yield _missing_plugin(subject, site)
 

@@ -51,8 +51,8 @@ def _quantization_sources(subject: Subject, in_model: dict[str, Site]) -> Iterat
             "error",
             "INT8 needs scales, but there are no samples, no calibration cache and no QuantizeLinear or "
             "DequantizeLinear nodes.",
-            "Give real inputs with --samples (.npz or .npy), or quantize the model first. To measure speed alone, ask for "
-            "a timing-only engine (--timing-only), whose outputs are meaningless.",
+            "Give real inputs with --samples (.npz or .npy), or quantize the model first. To measure speed alone, ask "
+            "for a timing-only engine (--timing-only), whose outputs are meaningless.",
         )
     for precision in ("fp8", "int4", "fp4"):
         if precision in options.precision and precision not in in_model:
@@ -61,7 +61,7 @@ def _quantization_sources(subject: Subject, in_model: dict[str, Site]) -> Iterat
                 "model-not-quantized",
                 "error",
                 f"{name} is asked for, but the model has no {name} tensors, so the engine would not use it.",
-                f"Quantize the model to {name} first, with NVIDIA's Model Optimizer for instance, or drop --{precision}.",
+                f"Quantize the model to {name} first, as NVIDIA's Model Optimizer can, or drop --{precision}.",
             )
 
 
@@ -90,19 +90,20 @@ def _hardware(subject: Subject, in_model: dict[str, Site]) -> Iterator[Finding]:
             hint = f"Build with --computeCapabilities={able}, or use FP16 or INT8 in place of {name}."
             if not subject.options.compute_capabilities:
                 message = f"{use}, so the engine will build but not run on {gpus}, which are among its default targets."
-            elif site and site.is_built and subject.is_measured and precision != "fp4":
+            elif site and site.is_built and subject.is_measured:
                 is_certain = True
         yield _about_precision("hardware-lacks-precision", "error" if is_certain else "warning", message, hint)
 
 
 def _turing_matrix_products(subject: Subject) -> Iterator[Finding]:
-    if not subject.is_rtx or 75 not in subject.options.compute_capabilities or subject.options.reduced_precisions:
+    options = subject.options
+    if not subject.is_rtx or 75 not in options.compute_capabilities or options.reduced_precisions:
         return
     sites = [site for site in subject.sites_of("MatMul", "Gemm") if site.is_built and site.input_type(0) == "FLOAT"]
     if sites:
         yield _about_precision(
             "hardware-lacks-precision",
-            "warning",
+            subject.severity(any(site.is_fed_at_run_time(0) for site in sites) and not options.layer_precisions),
             f"{some([site.title for site in sites], 3)}: TensorRT-RTX has no FP32 matrix product for SM75.",
             "Add --fp16, or leave 75 out of --computeCapabilities.",
         )

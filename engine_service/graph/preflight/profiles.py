@@ -1,5 +1,6 @@
 """Brings shape options into one form, so that equivalent requests share a cache key."""
 
+import math
 from collections.abc import Collection, Mapping
 
 from engine_service.graph.contracts import TensorInfo
@@ -13,13 +14,19 @@ def is_dynamic(info: TensorInfo) -> bool:
     return any(not isinstance(size, int) for size in info.shape or ())
 
 
+def value_count(info: TensorInfo) -> int:
+    """Of an input with a fixed shape."""
+    return math.prod(size for size in info.shape or () if isinstance(size, int))
+
+
 def normalise_profiles(
     options: BuildOptions, inputs: Mapping[str, TensorInfo], shape_tensors: Collection[str], removed: Collection[str]
 ) -> BuildOptions:
     def says_something(name: str, given: ShapeRange) -> bool:
         if name not in inputs:
             return name not in removed
-        return name in shape_tensors or not given.min == given.max == inputs[name].shape
+        holds_values = name in shape_tensors and len(given.min) == value_count(inputs[name])
+        return holds_values or not given.min == given.max == inputs[name].shape
 
     by_axes = {name: found for name, info in inputs.items() if (found := _range_by_axes(info, options.dims))}
 
@@ -27,7 +34,7 @@ def normalise_profiles(
         return {name: given for name, given in sorted(profile.items()) if says_something(name, given)}
 
     profiles = [normalise(by_axes | profile) for profile in options.profiles or [{}]]
-    changes = {"profiles": profiles if any(profiles) else [], "dims": {}}
+    changes: dict[str, object] = {"profiles": profiles if any(profiles) else [], "dims": {}}
     changes["calibration_shapes"] = normalise(options.calibration_shapes)
     return options.model_copy(update=changes if any(profiles) else changes | {"calibration_profile": None})
 

@@ -1,6 +1,5 @@
 """Checks shape ranges against the model's inputs and against each other."""
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,8 +8,8 @@ from engine_service.errors import Evidence, Finding, Severity
 from engine_service.findings.wording import count, some
 from engine_service.graph.contracts import TensorInfo
 from engine_service.graph.preflight.example_flags import example_flags
-from engine_service.graph.preflight.profiles import BOUNDS, is_dynamic
-from engine_service.graph.preflight.shape_tensors import ShapeUse
+from engine_service.graph.preflight.profiles import BOUNDS, is_dynamic, value_count
+from engine_service.graph.preflight.shape_tensors import READ_ON_DEVICE, ShapeUse
 from engine_service.graph.preflight.subject import Subject
 from engine_service.options.shapes import AxisRange, Profile, ShapeRange, format_shape
 from engine_service.options.validation import did_you_mean
@@ -67,8 +66,11 @@ class RangeCheck:
     def _needing_a_range(self, profile: Profile) -> list[TensorInfo]:
         inputs = self.subject.inputs.items()
         return [
-            info for name, info in inputs if name not in profile and (is_dynamic(info) or name in self.shape_tensors)
+            info for name, info in inputs if name not in profile and (is_dynamic(info) or self._is_likely_shape(name))
         ]
+
+    def _is_likely_shape(self, name: str) -> bool:
+        return name in self.shape_tensors and self.shape_tensors[name].certainty in ("certain", "likely")
 
     def _given(self, profile: Profile, where: str) -> Iterator[Finding]:
         inputs = self.subject.inputs
@@ -79,30 +81,29 @@ class RangeCheck:
                 message = f"Shapes are given{where} for {name}, which is not an input of the model.{guess}"
                 hint = f"Use the model's own input names: {some(list(inputs), 20) or 'it has none'}."
                 yield _about(name, "unknown-input", "error", message, hint)
-            elif name in self.shape_tensors:
-                yield from self._value_count(inputs[name], given, where)
+            elif name in self.shape_tensors and len(given.min) == value_count(inputs[name]):
+                continue
+            elif name in self.shape_tensors and self.shape_tensors[name].certainty == "certain":
+                yield self._wrong_value_count(inputs[name], given, where)
             elif conflict := _conflict(inputs[name], given):
                 message = f"The shapes given{where} for input {name} do not fit: {conflict[0]}."
                 yield _about(name, "range-conflict", "error", message, conflict[1])
         yield from self._unequal_axes(profile, where)
 
-    def _value_count(self, info: TensorInfo, given: ShapeRange, where: str) -> Iterator[Finding]:
-        use = self.shape_tensors[info.name]
-        needed = math.prod(size for size in info.shape or () if isinstance(size, int))
-        if len(given.min) != needed and use.is_certain:
-            message = (
-                f"Input {info.name} sets a shape in {use.site.title} and holds {count(needed, 'value')}, "
-                f"but its range{where} has {len(given.min)}."
-            )
-            hint = "Give the values that this input may hold, joined by x, rather than its dimensions."
-            yield _about(info.name, "range-conflict", "error", message, hint)
+    def _wrong_value_count(self, info: TensorInfo, given: ShapeRange, where: str) -> Finding:
+        message = (
+            f"Input {info.name} sets a shape in {self.shape_tensors[info.name].site.title} and holds "
+            f"{count(value_count(info), 'value')}, but its range{where} has {len(given.min)}."
+        )
+        hint = "Give the values that this input may hold, joined by x, rather than its dimensions."
+        return _about(info.name, "range-conflict", "error", message, hint)
 
     def _missing(self, profile: Profile, where: str) -> Iterator[Finding]:
         missing = self._needing_a_range(profile)
         if not missing:
             return
         dynamic = [info for info in missing if is_dynamic(info)]
-        sure = [info for info in missing if is_dynamic(info) or self.shape_tensors[info.name].is_certain]
+        sure = [info for info in missing if is_dynamic(info) or self.shape_tensors[info.name].certainty == "certain"]
         hint = "Give the sizes that the engine must serve. These flags have example numbers to replace with yours: "
         flags = example_flags(sure, profile, self.subject.inputs, self.dims)
         if dynamic:
@@ -114,13 +115,14 @@ class RangeCheck:
             yield Finding("missing-range", "error", message, hint + flags + self._by_axis_name(dynamic), evidence)
         for info in missing:
             if use := self.shape_tensors.get(info.name):
-                verb = "sets" if use.is_certain else "may set"
+                is_certain = use.certainty == "certain"
+                verb = "sets" if is_certain else "may set"
                 message = f"The value of input {info.name} {verb} a shape in {use.site.title}, but has no range{where}."
-                own = flags if use.is_certain else example_flags([*sure, info], profile, self.subject.inputs, self.dims)
-                advice = f"Make it a constant, or give the values that it may hold, for example: {own}"
-                yield _about(
-                    info.name, "missing-value-range", "error" if use.is_certain else "warning", message, advice
-                )
+                own = flags if is_certain else example_flags([*sure, info], profile, self.subject.inputs, self.dims)
+                advice = "Make it a constant, or give the values that it may hold" + (own and f", for example: {own}")
+                # TensorRT can also read some of these values on the GPU, at run time.
+                is_refused = is_certain and (self.subject.is_measured or use.site.operator not in READ_ON_DEVICE)
+                yield _about(info.name, "missing-value-range", "error" if is_refused else "warning", message, advice)
 
     def _by_axis_name(self, dynamic: list[TensorInfo]) -> str:
         if any(None in (info.shape or ()) for info in dynamic):
@@ -141,10 +143,11 @@ class RangeCheck:
             if len({tuple(sizes) for _, *sizes in ranges}) == 1:
                 continue
             is_disjoint = max(low for _, low, _, _ in ranges) > min(high for *_, high in ranges)
+            optima_differ = len({usual for _, _, usual, _ in ranges}) > 1
             evidence = [Evidence(f"{low}:{usual}:{high} on {name}", subject=name) for name, low, usual, high in ranges]
             yield Finding(
                 "axis-conflict",
-                self.subject.severity(is_disjoint),
+                "error" if is_disjoint else self.subject.severity(optima_differ),
                 f"Axis {axis} is given different ranges{where}: {some([item.text for item in evidence])}.",
                 f"Axes of one name are equal at run time. Give them one range, as --dim {axis}=MIN:OPT:MAX does, or "
                 "export the model with different names for them.",

@@ -2,31 +2,46 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from onnx import ModelProto
 
 from engine_service.errors import Evidence, Finding, ServiceError
 from engine_service.findings.wording import some
+from engine_service.graph.accuracy.samples import check_samples
 from engine_service.graph.contracts import Preflight, PreflightRequest, Repair
 from engine_service.graph.describe import load_model
 from engine_service.graph.preflight.crashes import check_malformed_nodes
+from engine_service.graph.preflight.data_types import check_casts, check_tensor_types, check_uint8_inputs
 from engine_service.graph.preflight.external_data import check_external_data
 from engine_service.graph.preflight.faults import Fault, as_findings
+from engine_service.graph.preflight.limits import check_constant_inputs, check_limits
 from engine_service.graph.preflight.operators import check_operators
 from engine_service.graph.preflight.precision import check_layer_names, check_precision
 from engine_service.graph.preflight.profiles import normalise_profiles
+from engine_service.graph.preflight.quantization import check_quantization
 from engine_service.graph.preflight.ranges import RangeCheck, axis_names
-from engine_service.graph.preflight.shape_tensors import ShapeUse, find_shape_tensors
+from engine_service.graph.preflight.shape_tensors import check_data_dependent_shapes, find_shape_tensors
 from engine_service.graph.preflight.subject import Subject
+from engine_service.graph.preflight.wiring import check_wiring
 from engine_service.graph.repair.catalog import repair_steps
 from engine_service.graph.repair.edits import apply_edits
 
 NODE_CHECKS: dict[str, Callable[[Subject], Iterable[Fault]]] = {
     "malformed nodes": check_malformed_nodes,
     "operators": check_operators,
+    "operator limits": check_limits,
+    "constant inputs": check_constant_inputs,
+    "data-dependent shapes": check_data_dependent_shapes,
+    "casts": check_casts,
+    "UINT8 inputs": check_uint8_inputs,
+    "quantization": check_quantization,
 }
 MODEL_CHECKS: dict[str, Callable[[Subject], Iterable[Finding]]] = {
+    "wiring": check_wiring,
+    "tensor types": check_tensor_types,
     "precision": check_precision,
 }
 _SEVERITY_ORDER = ("error", "warning", "info")
@@ -34,32 +49,32 @@ _SEVERITY_ORDER = ("error", "warning", "info")
 
 def preflight(request: PreflightRequest) -> Preflight:
     options, target = request.options, request.target
-    original = load_model(request.outline_path)
-    findings = _guarded("external data", lambda: check_external_data(original, request.file_sizes_bytes))
+    original = Subject(load_model(request.outline_path), options, target)
+    findings = _guarded("external data", lambda: check_external_data(original.model, request.file_sizes_bytes))
 
-    edited = deepcopy(original)
-    edit_findings = _guarded("cuts and fixed shapes", lambda: _edit(edited, request))
-    findings += edit_findings
-    if edit_findings:
-        # Without the edits, the other checks would judge a different model from the one that was asked for.
-        return Preflight(findings=findings, options=options)
+    edited = deepcopy(original.model)
+    if edit_findings := _guarded("cuts and fixed shapes", lambda: _edit(edited, request)):
+        # The other checks would complain of the very nodes and inputs that the edits were meant to change.
+        findings += edit_findings + _guarded("precision", lambda: check_precision(original))
+        return Preflight(findings=findings, options=normalise_profiles(options, original.inputs, original.inputs, ()))
 
     repaired = deepcopy(edited)
     repairs: list[Repair] = []
     if failure := _guarded("repairs", lambda: _repair(repaired, repairs)):
-        findings += [_skipped("repairs", finding.message) for finding in failure]
+        findings += [replace(finding, severity="warning") for finding in failure]
         repaired, repairs = edited, []
     subject = Subject(repaired if options.repair else edited, options, target)
-    findings += _node_findings(subject)
-    if repairs and options.repair:
-        findings.append(_repair_notice(repairs))
-    elif repairs:
-        _mention_repair(findings, Subject(repaired, options, target))
+    node_findings = _node_findings(subject)
+    if repairs and not options.repair:
+        _mention_repair(node_findings, Subject(repaired, options, target))
+    findings += node_findings + ([_repair_notice(repairs, options.repair)] if repairs else [])
 
     findings += _guarded("shape ranges", lambda: _normalise_and_check_ranges(subject, original))
     for name, check in MODEL_CHECKS.items():
         findings += _guarded(name, partial(check, subject))
-    findings += _guarded("layer names", lambda: check_layer_names(subject, [original, subject.model]))
+    findings += _guarded("layer names", lambda: check_layer_names(subject, [original.model, subject.model]))
+    if request.samples_path:
+        findings += _guarded("samples", partial(_samples, request.samples_path, subject))
     findings.sort(key=lambda finding: _SEVERITY_ORDER.index(finding.severity))
     return Preflight(findings=findings, options=subject.options, repairable=bool(repairs) and options.repair)
 
@@ -73,13 +88,9 @@ def _guarded(name: str, check: Callable[[], Iterable[Finding]]) -> list[Finding]
         problem = error.problem
         findings.append(Finding(problem.code, "error", problem.message, problem.hint, problem.evidence))
     except Exception as error:  # noqa: BLE001
-        findings.append(_skipped(name, f"{type(error).__name__}: {error}"))
+        message = f"The check of {name} could not finish on this model ({type(error).__name__}: {str(error)[:200]})."
+        findings.append(Finding("check-skipped", "warning", message, "The builder will decide."))
     return findings
-
-
-def _skipped(name: str, reason: str) -> Finding:
-    message = f"The check of {name} could not finish on this model ({reason[:200]})."
-    return Finding("check-skipped", "warning", message, "The builder will decide.")
 
 
 def _edit(model: ModelProto, request: PreflightRequest) -> list[Finding]:
@@ -92,6 +103,11 @@ def _repair(model: ModelProto, repairs: list[Repair]) -> list[Finding]:
     return []
 
 
+def _samples(path: Path, subject: Subject) -> list[Finding]:
+    check_samples(path, list(subject.inputs.values()), subject.options)
+    return []
+
+
 def _node_findings(subject: Subject) -> list[Finding]:
     def run(check: Callable[[Subject], Iterable[Fault]]) -> Iterator[Finding]:
         return as_findings(check(subject))
@@ -99,29 +115,30 @@ def _node_findings(subject: Subject) -> list[Finding]:
     return [finding for name, check in NODE_CHECKS.items() for finding in _guarded(name, partial(run, check))]
 
 
-def _normalise_and_check_ranges(subject: Subject, original: ModelProto) -> Iterator[Finding]:
+def _normalise_and_check_ranges(subject: Subject, original: Subject) -> Iterator[Finding]:
     """Leaves the normalised options in `subject`."""
-    shape_tensors: dict[str, ShapeUse] = find_shape_tensors(subject)
-    before = Subject(original, subject.options, subject.target).inputs
-    dims = subject.options.dims
-    subject.options = normalise_profiles(subject.options, subject.inputs, shape_tensors, removed=before)
-    yield from RangeCheck(subject, shape_tensors, dims, removed_axes=axis_names(before)).findings()
+    asked, inputs = subject.options, subject.inputs
+    removed = {name: info for name, info in original.inputs.items() if name not in inputs}
+    # The builder needs `dims` expanded even if the search for shape tensors fails.
+    subject.options = normalise_profiles(asked, inputs, inputs, removed)
+    shape_tensors = find_shape_tensors(subject)
+    subject.options = normalise_profiles(asked, inputs, shape_tensors, removed)
+    yield from RangeCheck(subject, shape_tensors, asked.dims, axis_names(removed)).findings()
 
 
-def _repair_notice(repairs: list[Repair]) -> Finding:
-    nodes = list(dict.fromkeys(node for repair in repairs for node in repair.nodes))
-    return Finding(
-        "repairable",
-        "info",
-        f"If the builder rejects the model as it is, it will be repaired at {some(nodes)}.",
-        "Any repair is compared with the original and recorded on the build. --no-repair forbids it.",
-        [Evidence(repair.message, subject=next(iter(repair.nodes), None)) for repair in repairs],
-    )
+def _repair_notice(repairs: list[Repair], is_allowed: bool) -> Finding:
+    nodes = some(list(dict.fromkeys(node for repair in repairs for node in repair.nodes)))
+    evidence = [Evidence(repair.message, subject=next(iter(repair.nodes), None)) for repair in repairs]
+    if not is_allowed:
+        message = f"The builder may reject {nodes}, and repair is turned off."
+        return Finding("repair-off", "info", message, "If it does, drop --no-repair.", evidence)
+    message = f"If the builder rejects the model as it is, it will be repaired at {nodes}."
+    hint = "Any repair is compared with the original and recorded on the build. --no-repair forbids it."
+    return Finding("repairable", "info", message, hint, evidence)
 
 
 def _mention_repair(findings: list[Finding], repaired: Subject) -> None:
-    remaining = {(finding.code, item.subject) for finding in _node_findings(repaired) for item in finding.evidence}
+    remaining = {finding.code for finding in _node_findings(repaired)}
     for finding in findings:
-        is_about_nodes = finding.evidence and not finding.code.startswith("external-data")
-        if is_about_nodes and any((finding.code, item.subject) not in remaining for item in finding.evidence):
+        if finding.code not in remaining:
             finding.hint = f"A repair would mend this, so drop --no-repair. Otherwise: {finding.hint}"

@@ -1,7 +1,12 @@
 """Finds the inputs whose values set a shape. Their profile entries hold values, not dimensions."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal, get_args
 
+from engine_service.findings.operators import STANDARD_OPERATORS
+from engine_service.graph.preflight.faults import Fault
+from engine_service.graph.preflight.profiles import is_dynamic
 from engine_service.graph.preflight.sites import Site
 from engine_service.graph.preflight.subject import Subject
 
@@ -9,6 +14,7 @@ from engine_service.graph.preflight.subject import Subject
 _SHAPE_INPUTS = {
     "BlackmanWindow": (0,),
     "ConstantOfShape": (0,),
+    "CumSum": (1,),
     "Expand": (1,),
     "HammingWindow": (0,),
     "HannWindow": (0,),
@@ -19,40 +25,71 @@ _SHAPE_INPUTS = {
     "Resize": (2, 3),
     "Slice": (1, 2, 3, 4),
     "Split": (1,),
-    "Squeeze": (1,),
     "Tile": (1,),
     "TopK": (1,),
-    "Unsqueeze": (1,),
     "Upsample": (1,),
 }
 # Shape calculations can pass through these; after any other, the shape may count as data-dependent instead.
 _SHAPE_ARITHMETIC = frozenset(
     "Add Cast Concat Div Gather Identity Max Min Mul Reshape Slice Squeeze Sub Unsqueeze".split()  # noqa: SIM905
 )
+READ_ON_DEVICE = ("CumSum", "OneHot", "Range", "TopK")
+_INTEGERS = ("INT32", "INT64")
+
+Certainty = Literal["possible", "likely", "certain"]
 
 
 @dataclass(frozen=True)
 class ShapeUse:
     site: Site
-    is_certain: bool
+    certainty: Certainty
+    """`possible`: it goes where it cannot be followed, so a range is neither asked for nor questioned."""
 
 
 def find_shape_tensors(subject: Subject) -> dict[str, ShapeUse]:
-    uses: dict[str, ShapeUse] = {}
+    candidates = {name for name in subject.inputs if _could_be_one(subject, name)}
+    uses = _uses(subject, candidates) if candidates else ()
+    return dict(sorted(uses, key=lambda use: get_args(Certainty).index(use[1].certainty)))
+
+
+def check_data_dependent_shapes(subject: Subject) -> Iterator[Fault]:
+    for site, name, is_direct in _shape_sources(subject):
+        info = subject.inputs[name]
+        if _could_be_one(subject, name) or 0 in (info.shape or ()) or not subject.is_rtx:
+            continue
+        cause = f"its output's shape depends on the values in the {info.type} input {name}"
+        hint = (
+            "Make the size a constant, derive it from an input's shape, or pass it as an INT64 input of fixed shape "
+            "and give a range for its values."
+        )
+        is_ignored = site.operator == "Resize" and site.input(2) == name and site.input(3)
+        is_certain = is_direct and "FLOAT" in info.type and not is_ignored
+        yield Fault(site, "data-dependent-shape", subject.severity(is_certain), cause, hint)
+
+
+def _uses(subject: Subject, candidates: set[str]) -> Iterator[tuple[str, ShapeUse]]:
+    for site, name, is_direct in _shape_sources(subject):
+        if name in candidates:
+            yield name, ShapeUse(site, "certain" if is_direct else "likely")
+    for site in subject.sites:
+        is_opaque = site.operator in ("If", "Loop", "Scan") or site.operator not in STANDARD_OPERATORS
+        if is_opaque or site.scope.parent is not None:
+            for name in candidates & {source for read in site.node.input for source in site.scope.value_sources(read)}:
+                yield name, ShapeUse(site, "possible")
+
+
+def _shape_sources(subject: Subject) -> Iterator[tuple[Site, str, bool]]:
+    """Each input that a node's output shape depends on, and whether by shape arithmetic alone."""
     for site in subject.sites_of(*_SHAPE_INPUTS):
         for name in filter(None, map(site.input, _SHAPE_INPUTS[site.operator])):
-            sources = [source for source in site.scope.value_sources(name) if _could_be_one(subject, source)]
+            sources = site.scope.value_sources(name)
             direct = _direct_sources(site, name) if sources and site.is_built else set()
-            for source in sources:
-                is_certain = source in direct and subject.inputs[source].type in ("INT32", "INT64")
-                if source not in uses or (is_certain and not uses[source].is_certain):
-                    uses[source] = ShapeUse(site, is_certain)
-    return uses
+            yield from ((site, source, source in direct) for source in sorted(sources))
 
 
 def _could_be_one(subject: Subject, name: str) -> bool:
-    shape = subject.inputs[name].shape
-    return shape is not None and len(shape) <= 2 and all(isinstance(size, int) and size <= 64 for size in shape)
+    info = subject.inputs[name]
+    return info.type in _INTEGERS and info.shape is not None and not is_dynamic(info)
 
 
 def _direct_sources(site: Site, name: str) -> set[str]:

@@ -12,7 +12,7 @@ from engine_service.graph.contracts import TensorInfo
 from engine_service.graph.describe import tensor_info, type_name
 from engine_service.graph.walk import nested_nodes, runtime_inputs, subgraphs
 
-_READ_ONLY_THE_SHAPE = ("Shape", "Size")
+_READ_ONLY_THE_SHAPE = ("Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike")
 
 
 @dataclass

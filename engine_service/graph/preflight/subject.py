@@ -34,7 +34,13 @@ class Subject:
 
     def sites_of(self, *operators: str) -> Iterator[Site]:
         """Leaves out namesakes from other domains, whose inputs and attributes may mean something else."""
-        return (site for site in self.sites if site.operator in operators and site.node.domain in ("", "ai.onnx"))
+        wanted = set(operators) - self.overridden
+        return (site for site in self.sites if site.operator in wanted and site.node.domain in ("", "ai.onnx"))
+
+    @property
+    def overridden(self) -> set[str]:
+        """Standard operators that a plugin handles in the parser's place."""
+        return self.plugin_operators if self.options.plugin_override else set()
 
     @cached_property
     def plugin_operators(self) -> set[str]:
