@@ -12,13 +12,15 @@ from onnx import ModelProto, helper
 from engine_service.graph.accuracy.emulation import HALF_TYPES, emulate_half_types
 from engine_service.graph.accuracy.samples import Arrays
 from engine_service.graph.model_files import WeightStore, copy_of
-from engine_service.graph.precision.element_types import infer_types
+from engine_service.graph.precision.element_types import infer_types, opset_of, schema_of
 from engine_service.graph.precision.opsets import with_functions_inlined
 from engine_service.graph.precision.structure import normalise
+from engine_service.graph.walk import all_nodes
 
 _FATAL_ONLY = 4
 # Later versions only add types and annotations, and ONNX Runtime refuses by the number alone.
 _NEWEST_IR_VERSION = 10
+_OPSET_KNOWN_TO_ALL = 21
 _LONGEST_REASON = 400
 
 
@@ -43,6 +45,7 @@ class Session:
         if self.rounds:
             emulate_half_types(runnable, types)
         runnable.ir_version = min(runnable.ir_version, _NEWEST_IR_VERSION)
+        _claim_oldest_equal_opset(runnable)
         path = store.folder / f"{uuid.uuid4().hex}.onnx"
         path.write_bytes(runnable.SerializeToString())
         del runnable
@@ -69,6 +72,17 @@ class Session:
             if not isinstance(result, np.ndarray) or result.dtype.kind not in "fiub":
                 raise CannotRun(f"the output {name} is not a tensor of numbers.")
         return outputs
+
+
+def _claim_oldest_equal_opset(model: ModelProto) -> None:
+    """ONNX Runtime also refuses an opset by its number, although most operators have not changed in years."""
+    opset = opset_of(model)
+    if opset <= _OPSET_KNOWN_TO_ALL or model.functions:
+        return
+    schemas = [schema_of(node, opset) for node in all_nodes(model)]
+    for entry in model.opset_import:
+        if entry.domain in ("", "ai.onnx"):
+            entry.version = max([_OPSET_KNOWN_TO_ALL, *(schema.since_version for schema in schemas if schema)])
 
 
 def _settings() -> onnxruntime.SessionOptions:

@@ -1,7 +1,7 @@
 """Matches the user's sample arrays to a model's inputs, and cuts them into batches of one shape."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +81,7 @@ def _layouts(headers: Mapping[str, Header], inputs: list[TensorInfo], options: B
         found = "one unnamed array" if list(headers) == [UNNAMED] else ", ".join(list(headers)[:20])
         message = f"The samples have no array for {', '.join(missing)}; they hold {found}."
         raise _mismatch(message, SAVING_HINT, *missing)
-    layouts, fitting_whole = {}, set()
+    layouts, fitting_whole, batch_axes = {}, set(), {}
     for info in inputs:
         header, axes = headers[names[info.name]], axes_of(info, options)
         _check_type(header.dtype, info)
@@ -89,7 +89,9 @@ def _layouts(headers: Mapping[str, Header], inputs: list[TensorInfo], options: B
         layouts[info.name] = _layout(names[info.name], header.shape, axes, info.name)
         if _fits(header.shape, axes):
             fitting_whole.add(info.name)
-    return _aligned(layouts, fitting_whole)
+        if len(header.shape) == len(axes) > 1:
+            batch_axes[info.name] = axes[0]
+    return _aligned(layouts, fitting_whole, batch_axes)
 
 
 def _layout(array_name: str, shape: tuple[int, ...], axes: list[Axis], input_name: str) -> _Layout:
@@ -109,25 +111,24 @@ def _layout(array_name: str, shape: tuple[int, ...], axes: list[Axis], input_nam
     )
 
 
-def _aligned(layouts: dict[str, _Layout], fitting_whole: set[str]) -> dict[str, _Layout]:
+def _aligned(
+    layouts: dict[str, _Layout], fitting_whole: set[str], batch_axes: Mapping[str, Axis]
+) -> dict[str, _Layout]:
     """An array that fits as it is and is not batched like the others, such as a threshold, goes into every batch."""
     if len({(layout.length, layout.rows) for layout in layouts.values() if not layout.is_whole}) <= 1:
         return layouts
-    divided = [layout for name, layout in layouts.items() if name not in fitting_whole]
-    lengths, row_counts = {layout.length for layout in divided}, {layout.rows for layout in divided}
+    divided_lengths = {layout.length for name, layout in layouts.items() if name not in fitting_whole}
     aligned = {
-        name: _Layout(layout.array_name, layout.length, None, is_whole=True)
-        if name in fitting_whole
-        and layout.length not in lengths
-        and (layout.rows is None or layout.rows not in row_counts)
+        name: replace(layout, is_whole=True)
+        if name in fitting_whole and layout.length not in divided_lengths
         else layout
         for name, layout in layouts.items()
     }
-    rest = [layout for layout in aligned.values() if not layout.is_whole]
-    unequal_rows = len({(layout.length, layout.rows) for layout in rest}) > len({layout.rows for layout in rest})
-    if unequal_rows or len({layout.batch_count for layout in rest}) > 1:
-        lengths_text = ", ".join(f"{name} has {layout.length}" for name, layout in layouts.items())
-        message = f"The inputs do not have the same number of samples: {lengths_text}."
+    lengths_by_axis = {(axis, layouts[name].length) for name, axis in batch_axes.items()}
+    batch_counts = {layout.batch_count for layout in aligned.values() if not layout.is_whole}
+    if len(lengths_by_axis) > len(set(batch_axes.values())) or len(batch_counts) > 1:
+        lengths = ", ".join(f"{name} has {layout.length}" for name, layout in layouts.items())
+        message = f"The inputs do not have the same number of samples: {lengths}."
         raise _mismatch(message, "Give every input one entry per sample, in the same order.", *layouts)
     return aligned
 

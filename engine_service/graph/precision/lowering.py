@@ -29,6 +29,12 @@ _NEVER_RETYPED = frozenset(
     {"If", "Loop", "Scan", "Range", "NonMaxSuppression", "Multinomial", "Bernoulli", "EyeLike", "BitCast", "Optional"}
     | {"RandomNormalLike", "RandomUniformLike", "OneHot", "DFT", "STFT"}
 )
+# ONNX allows the type, but TensorRT's parser or compiler rejects it (seen with TensorRT-RTX 1.7).
+_NOT_BUILT_IN_FP16 = frozenset({"Celu", "MeanVarianceNormalization", "TensorScatter"})
+_NOT_BUILT = {
+    FP16: _NOT_BUILT_IN_FP16,
+    BF16: _NOT_BUILT_IN_FP16 | {"ConvTranspose", "GlobalLpPool", "GRU", "HardSwish", "LpNormalization", "Mish"},
+}
 # Inputs that say where or how, rather than what, and have a type variable of their own.
 _SETTINGS = {"Resize": (1, 2), "Upsample": (1,), "Dropout": (1,)}
 
@@ -37,6 +43,8 @@ def retyped_inputs(node: NodeProto, element_type: int, types: TensorTypes, opset
     """The positions of the inputs that take `element_type`; none if the node cannot run in it."""
     schema = schema_of(node, opset)
     if schema is None or node.op_type in _NEVER_RETYPED or "Sequence" in node.op_type:
+        return []
+    if node.op_type in _NOT_BUILT.get(element_type, ()):
         return []
     allowed = variables_allowing(schema, element_type)
     return [
