@@ -52,6 +52,22 @@ def test_a_huge_constant_is_followed_even_if_the_samples_never_select_it(tmp_pat
     build_log(preparation)
 
 
+def test_bf16_keeps_the_lowest_fp32_number_finite(tmp_path):
+    arrays = {"x": np.ones((2, 8)), "padding": np.eye(2, 8)}
+    preparation = run_prepare(
+        from_text(MASKED.replace("-1e9", "-3.4028234e38")), tmp_path, precision="bf16", arrays=arrays
+    )
+    assert node_types(preparation)["scale"] == "BFLOAT16" and preparation.accuracy.status == "passed"
+
+
+@pytest.mark.parametrize(("precision", "operator"), [("fp16", "Celu"), ("bf16", "HardSwish")])
+def test_an_operator_that_the_builder_lacks_in_the_type_stays_in_fp32(tmp_path, precision, operator):
+    model = from_text(f"g (float[2,8] x) => (float[2,8] y) {{ t = Tanh (x)  y = {operator} (t) }}")
+    preparation = run_prepare(model, tmp_path, precision=precision)
+    assert operator in finding(preparation, "operators-kept-in-fp32").message
+    build_log(preparation)
+
+
 def test_activations_that_overflow_stay_in_fp32(tmp_path):
     preparation = run_prepare(from_text(SQUARES), tmp_path, precision="fp16")
     assert kept_in_fp32(preparation) == ["square", "root"]

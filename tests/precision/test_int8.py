@@ -1,12 +1,13 @@
 """INT8 calibration, and models that come quantized."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
 
 from engine_service.graph.example import example_model
-from tests.models import save
+from tests.models import from_text, save
 from tests.precision.preparing import build_log, finding, images, node_types, run_prepare, save_samples
 
 
@@ -61,6 +62,21 @@ def test_a_quantized_model_keeps_its_scales(tmp_path):
     with_fp16 = run_prepare(quantized.model_path, tmp_path, precision="int8+fp16")
     assert scales(with_fp16)["images_scale_fp16"] == scales(quantized)["images_scale"].astype(np.float16)
     assert with_fp16.accuracy.status == "passed" and "Int8" in build_log(with_fp16)
+
+
+def test_a_model_that_comes_in_fp8_gets_fp16_around_it(tmp_path):
+    body = """g (float[16,64] x) => (float[16,64] y) <float scale = {0.02}> {
+        q = QuantizeLinear (x, scale, zero)  d = DequantizeLinear (q, scale, zero)
+        v = DequantizeLinear (w, scale, zero)
+        [product] m = MatMul (d, v)  y = Relu (m)
+    }"""
+    model = from_text(body, opset=19)
+    for name, values in {"zero": np.zeros(()), "w": np.random.default_rng(0).normal(size=(64, 64))}.items():
+        model.graph.initializer.append(numpy_helper.from_array(values.astype(ml_dtypes.float8_e4m3fn), name))
+    preparation = run_prepare(model, tmp_path, precision="fp8+fp16")
+    assert "FP8" in finding(preparation, "already-quantized").message
+    assert node_types(preparation)["product"] == "FLOAT16" and preparation.accuracy.status == "passed"
+    build_log(preparation)
 
 
 def test_the_service_fails_a_build_that_misses_the_threshold(client, tmp_path):

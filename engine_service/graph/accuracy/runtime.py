@@ -34,7 +34,7 @@ class CannotRun(Exception):
 
 class Session:
     def __init__(self, model: ModelProto, store: WeightStore) -> None:
-        runnable = copy_of(model)
+        runnable = store.without_weights(copy_of(model))
         normalise(runnable)
         if runnable.functions:
             runnable = with_functions_inlined(runnable)

@@ -126,7 +126,7 @@ class _Converter:
             overflowing = _overflow(model, self._feeds, self._store, self._findings)
         if options.precision_constraints == "prefer":
             named = {name: asked for name, asked in named.items() if asked != "fp16" or name not in overflowing}
-        int8_nodes = self._quantize(named) if self._adds_int8 else []
+        int8_nodes = self._quantize(named, overflowing) if self._adds_int8 else []
         interface_changes = set_interface_types(model, options)
         types = infer_types(model)
         plan = self._plan(types, named, overflowing)
@@ -182,8 +182,10 @@ class _Converter:
 
         return named_precisions(self._model, self._options, can_run_in)
 
-    def _quantize(self, named: Mapping[str, str]) -> list[str]:
-        nodes = [node for node in quantizable_nodes(self._model) if named.get(node.name, "int8") == "int8"]
+    def _quantize(self, named: Mapping[str, str], overflowing: Mapping[str, str]) -> list[str]:
+        # Among FP16 nodes, Q/DQ nodes are FP16 too, and would overflow where their reader would.
+        types = {**dict.fromkeys(overflowing if self._rest == FP16 else (), "fp32"), **named}
+        nodes = [node for node in quantizable_nodes(self._model) if types.get(node.name, "int8") == "int8"]
         chosen, inputs = [node.name for node in nodes], sorted({node.input[0] for node in nodes})
         if self._options.timing_only:
             self._findings.append(reporting.timing_only())
@@ -219,6 +221,8 @@ class _Converter:
         """The nodes whose float type changes."""
         opset, exact = opset_of(self._model), exact_nodes(self._model)
         nodes = list(nested_nodes(self._model.graph.node))
+        # TensorRT's compiler fails on casts in the body of a Scan.
+        scanned = {inner.name for node in nodes if node.op_type == "Scan" for inner in nested_nodes([node])}
         plan, unable = {}, []
         for node in nodes:
             if node.op_type in TYPE_BLIND_OPERATORS:
@@ -230,7 +234,7 @@ class _Converter:
             elif (
                 self._rest != FP32 and node.name not in exact and not (self._rest == FP16 and node.name in overflowing)
             ):
-                positions = retyped_inputs(node, self._rest, types, opset)
+                positions = [] if node.name in scanned else retyped_inputs(node, self._rest, types, opset)
                 if any(types[node.input[index]] == FP32 for index in positions):
                     plan[node.name] = self._rest
                 elif not positions and FP32 in map(types.get, node.input):

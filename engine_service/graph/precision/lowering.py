@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from engine_service.graph.model_files import WeightStore
+from engine_service.graph.model_files import WeightStore, is_weight
 from engine_service.graph.precision.element_types import (
     BF16,
     FLOAT_NAMES,
@@ -19,11 +19,12 @@ from engine_service.graph.precision.element_types import (
     variables_allowing,
 )
 from engine_service.graph.precision.structure import Names, drop_unused, int_attribute, is_standard, set_nodes
-from engine_service.graph.walk import subgraphs
+from engine_service.graph.walk import all_tensors, subgraphs
 
 TYPE_BLIND_OPERATORS = frozenset({"Cast", "Shape", "Size"})
 """They read a tensor in whichever float type it has."""
 
+_BF16_MAX = (2 - 2.0**-7) * 2.0**127
 # Results of these are counts, positions or random draws, or their types are tied to a subgraph or a sequence.
 _NEVER_RETYPED = frozenset(
     {"If", "Loop", "Scan", "Range", "NonMaxSuppression", "Multinomial", "Bernoulli", "EyeLike", "BitCast", "Optional"}
@@ -58,8 +59,20 @@ def retyped_inputs(node: NodeProto, element_type: int, types: TensorTypes, opset
 
 def retype_nodes(model: ModelProto, plan: Mapping[str, int], types: TensorTypes, store: WeightStore) -> None:
     """`plan` gives types by node name. The inputs and outputs of the model and of its subgraphs keep theirs."""
+    if BF16 in plan.values():
+        _round_extremes_inwards(model)
     _Retyping(model, plan, types, store).rewrite(_Scope(model.graph, None))
     drop_unused(model.graph)
+
+
+def _round_extremes_inwards(model: ModelProto) -> None:
+    """Masks are often FP32's lowest number. BF16 would round that to -infinity, and zero times that is NaN."""
+    for tensor in all_tensors(model):
+        if tensor.data_type == FP32 and not is_weight(tensor):
+            values = numpy_helper.to_array(tensor)
+            if (extreme := np.isfinite(values) & (np.abs(values) > _BF16_MAX)).any():
+                inwards = np.where(extreme, np.copysign(_BF16_MAX, values), values).astype(np.float32)
+                tensor.CopyFrom(numpy_helper.from_array(inwards, tensor.name))
 
 
 @dataclass

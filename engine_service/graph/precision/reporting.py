@@ -88,7 +88,7 @@ def operators_left(nodes: Sequence[NodeProto], element_type: int) -> list[Findin
     message = (
         f"Kept {_nodes(len(nodes))} in FP32, not being convertible to {FLOAT_NAMES[element_type].upper()}: {operators}."
     )
-    hint = "Casts surround them. The bodies of If, Loop and Scan are converted; plugins keep the types they came with."
+    hint = "Casts surround them. The bodies of If and Loop are converted; plugins keep the types they came with."
     evidence = _evidence({node.name: node.op_type for node in nodes})
     return [Finding("operators-kept-in-fp32", "info", message, hint, evidence)]
 
