@@ -11,12 +11,15 @@ import os
 import re
 import signal
 import tempfile
+import traceback
 import warnings
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import onnx
 import tensorrt_rtx
+from onnx.backend.test.case.node import collect_testcases
 
 from engine_service.findings.causes import NODE_REJECTED, UNKNOWN
 from engine_service.findings.explain import explain_own_build
@@ -26,33 +29,57 @@ from engine_service.graph.preflight.run import preflight
 from engine_service.graph.walk import all_nodes
 from engine_service.options.build_options import BuildOptions
 from engine_service.options.targets import Target
+from workers.builder.build import Session
 from workers.builder.main import answer
 
 BUILD_LIMIT_S = 30
 TARGET = Target(builder="tensorrt-rtx", version=tensorrt_rtx.__version__, platform="any", strongly_typed_only=True)
 
 
-def write_cases(folder):
-    from onnx.backend.test.case.node import collect_testcases
-
+def node_cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for case in collect_testcases():
-            onnx.save(case.model, folder / f"{case.name}.onnx")
+        return collect_testcases()
 
 
-def builds(model_path, scratch):
-    """In a fork, since a model can crash the builder. Its log goes beside the model."""
+def options_from_test_data(case, request):
+    """What a user would give: the case's own values for shape tensors, and its own shapes for dynamic inputs."""
+    session = Session(request)
+    if not session.parser.parse_from_file(request["model_path"]):
+        return BuildOptions()
+    arrays = dict(zip((value.name for value in case.model.graph.input), case.data_sets[0][0], strict=False))
+    shapes = {}
+    for tensor in map(session.network.get_input, range(session.network.num_inputs)):
+        array = np.asarray(arrays[tensor.name])
+        if tensor.is_shape_tensor and array.dtype.kind == "i":
+            shapes[tensor.name] = array.ravel().tolist()
+        elif -1 in tuple(tensor.shape):
+            shapes[tensor.name] = list(array.shape)
+    return BuildOptions(shapes=shapes)
+
+
+def builds(case, model_path, scratch):
+    """In a fork, since a model can crash the builder. Its log and options go beside the model."""
+    onnx.save(case.model, model_path)
+    options_path, log_path = model_path.with_suffix(".json"), model_path.with_suffix(".log")
+    options_path.write_text("{}")
     if child := os.fork():
         return os.waitpid(child, 0)[1] == 0
     succeeded = False
     try:
-        log = os.open(model_path.with_suffix(".log"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(log, 1)
         os.dup2(log, 2)
         signal.alarm(BUILD_LIMIT_S)
         request = {"task": "build", "target": TARGET.model_dump(), "options": {}, "model_path": str(model_path)}
-        succeeded = "result" in answer(request | {"work_dir": str(scratch), "phase_path": str(scratch / "phase")})
+        request |= {"work_dir": str(scratch), "phase_path": str(scratch / "phase")}
+        options = options_from_test_data(case, request).non_defaults()
+        options_path.write_text(json.dumps(options))
+        os.ftruncate(log, 0)
+        succeeded = "result" in answer(request | {"options": options})
+    except Exception:
+        traceback.print_exc()
+        raise
     finally:
         os._exit(not succeeded)
 
@@ -61,17 +88,16 @@ def builder_outcomes(folder, scratch):
     outcomes_path = folder / "outcomes.json"
     if not outcomes_path.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        write_cases(folder)
-        outcomes = {path.stem: builds(path, scratch) for path in sorted(folder.glob("*.onnx"))}
+        outcomes = {case.name: builds(case, folder / f"{case.name}.onnx", scratch) for case in node_cases()}
         outcomes_path.write_text(json.dumps(outcomes))
     return json.loads(outcomes_path.read_text())
 
 
-def preflight_findings(model_path, scratch):
-    """With repair off, so that preflight judges the very model that the builder was given."""
+def preflight_findings(model_path, scratch, repair=False):
+    """With repair off, preflight judges the very model that the builder was given."""
     outline_path = scratch / "outline.onnx"
     describe(DescribeRequest(model_path=model_path, outline_path=outline_path))
-    options = BuildOptions(repair=False)
+    options = BuildOptions(**json.loads(model_path.with_suffix(".json").read_text()), repair=repair)
     request = PreflightRequest(outline_path=outline_path, file_sizes_bytes={}, options=options, target=TARGET)
     return preflight(request).findings
 
@@ -95,9 +121,9 @@ def judge(model_path, built, scratch):
         yield "a check could not finish"
     if built:
         yield "built"
-        if errors:
+        if errors or any(finding.severity == "error" for finding in preflight_findings(model_path, scratch, True)):
             yield "false refusal"
-        elif findings:
+        elif any(finding.severity == "warning" for finding in findings):
             yield "built, with a warning"
         return
     yield "failed"

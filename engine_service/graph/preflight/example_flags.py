@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 from engine_service.graph.contracts import TensorInfo
 from engine_service.graph.preflight.profiles import BOUNDS, is_dynamic, value_count
@@ -15,7 +15,7 @@ _BATCH, _LENGTH, _CHANNELS, _PIXELS = (1, 4, 8), (8, 128, 256), (3, 3, 3), (224,
 
 
 def example_flags(
-    missing: Iterable[TensorInfo], given: Profile, inputs: Mapping[str, TensorInfo], dims: Mapping[str, AxisRange]
+    missing: Sequence[TensorInfo], given: Profile, inputs: Mapping[str, TensorInfo], dims: Mapping[str, AxisRange]
 ) -> str:
     """Repeats the ranges already given, and keeps each named axis equal across inputs."""
     profile = {name: found for name, found in given.items() if name in inputs}
@@ -24,8 +24,12 @@ def example_flags(
         for size, *sizes in zip(inputs[name].shape or (), found.min, found.opt, found.max, strict=False):
             if isinstance(size, str):
                 by_axis.setdefault(size, tuple(sizes))
+    misnamed = [found for name, found in given.items() if name not in inputs]
     for info in missing:
         shape = info.shape or []
+        if len(misnamed) == len(missing) == 1 and is_dynamic(info) and _fits(misnamed[0], shape):
+            profile[info.name] = misnamed[0]
+            continue
         if is_dynamic(info):
             axes = [_example_sizes(shape, index, by_axis) for index in range(len(shape))]
         elif value_count(info) <= _MOST_VALUES:  # a shape tensor: one range for each of its values
@@ -35,6 +39,13 @@ def example_flags(
         bounds = {bound: [sizes[place] for sizes in axes] for place, bound in enumerate(BOUNDS)}
         profile[info.name] = ShapeRange.model_validate(bounds)
     return shlex.join(shape_flags(profile))
+
+
+def _fits(given: ShapeRange, shape: list[int | str | None]) -> bool:
+    axes = zip(shape, given.min, given.max, strict=False)
+    return len(shape) == len(given.min) and all(
+        not isinstance(size, int) or size == low == high for size, low, high in axes
+    )
 
 
 def _example_sizes(shape: list[int | str | None], index: int, by_axis: dict[str, _Sizes]) -> _Sizes:

@@ -9,7 +9,7 @@ from engine_service.findings.wording import some
 from engine_service.graph.preflight.sites import Site
 
 _MOST_EVIDENCE = 50
-_BUILDER_DECIDES = " The builder will decide."
+_BUILDER_DECIDES = " That may not hold for this model on this target, so the builder will decide."
 
 
 @dataclass(frozen=True)

@@ -53,12 +53,15 @@ _HINTS = (
 
 def check_operators(subject: Subject) -> Iterator[Fault]:
     provided = subject.plugin_operators | {function.name for function in subject.model.functions}
+    is_known_release = subject.target.version_numbers < ((1, 8) if subject.is_rtx else (12,))
     for site in subject.sites:
         operator = site.operator
         if operator in provided:
             continue
         if operator in NO_IMPORTER:
-            is_certain = site.is_imported and (subject.is_measured or operator in _LACKED_BY_EVERY_BUILDER)
+            is_certain = site.is_imported and (
+                subject.is_measured or (is_known_release and operator in _LACKED_BY_EVERY_BUILDER)
+            )
             yield _unsupported(subject, site, is_certain)
         elif operator in _UNIMPLEMENTED_IN_RTX and subject.is_rtx:
             is_reached = site.is_built if operator == "NonMaxSuppression" else site.is_imported
@@ -74,7 +77,7 @@ def _unsupported(subject: Subject, site: Site, is_certain: bool) -> Fault:
     default = f"Export the model with other operators in its place, or {_CUT}."
     hint = next((hint for operators, hint in _HINTS if site.operator in operators), default)
     code = "unsupported-quantization" if site.operator in _INTEGER_QUANTIZATION else "unsupported-op"
-    cause = f"{subject.target.title} {'cannot' if is_certain else 'may be unable to'} build this operator"
+    cause = f"{subject.target.title} cannot build this operator"
     return Fault(site, code, "error" if is_certain else "warning", cause, hint)
 
 

@@ -1,13 +1,15 @@
 """Checks the precision that is asked for against the model and the target's hardware."""
 
-import re
 from collections.abc import Iterator
+from copy import deepcopy
 
 from onnx import ModelProto
 
 from engine_service.errors import Evidence, Finding, Severity
 from engine_service.findings.wording import some
 from engine_service.graph.describe import type_name
+from engine_service.graph.precision.layer_rules import matches
+from engine_service.graph.precision.structure import name_nodes
 from engine_service.graph.preflight.sites import Site
 from engine_service.graph.preflight.subject import Subject
 from engine_service.graph.walk import all_nodes
@@ -76,7 +78,7 @@ def _hardware(subject: Subject, in_model: dict[str, Site]) -> Iterator[Finding]:
     for precision, least in _LEAST_CAPABILITY.items():
         lacking = [capability for capability in capabilities if capability < least]
         site = in_model.get(precision)
-        is_asked = precision in subject.options.precision
+        is_asked = precision in (*subject.options.precision, *subject.options.layer_precisions.values())
         if not lacking or not (site or is_asked):
             continue
         name = precision.upper()
@@ -84,7 +86,7 @@ def _hardware(subject: Subject, in_model: dict[str, Site]) -> Iterator[Finding]:
         gpus = ", ".join(f"SM{capability}" for capability in lacking)
         message = f"{use}, which needs compute capability {least / 10} or later; the engine is for {gpus}."
         hint = f"Build for a newer GPU, or use FP16 or INT8 in place of {name}."
-        is_certain = is_asked and precision == "bf16"
+        is_certain = is_asked and (precision == "bf16" or (precision == "fp8" and not subject.is_rtx))
         if subject.is_rtx:
             able = ",".join(str(capability) for capability in _DEFAULT_RTX_CAPABILITIES if capability >= least)
             hint = f"Build with --computeCapabilities={able}, or use FP16 or INT8 in place of {name}."
@@ -111,15 +113,17 @@ def _turing_matrix_products(subject: Subject) -> Iterator[Finding]:
 
 def check_layer_names(subject: Subject, models: list[ModelProto]) -> Iterator[Finding]:
     """With builder flags the names are those of layers, which only the parser knows."""
-    if not subject.target.is_strongly_typed(subject.options):
+    if not subject.options.layer_precisions or not subject.target.is_strongly_typed(subject.options):
         return
-    names = {str(node.name) for model in models for node in all_nodes(model)}
+    names: set[str] = set()
+    for model in map(deepcopy, models):
+        name_nodes(model)  # as the rewrite does, whose findings then show these names
+        names |= {str(node.name) for node in all_nodes(model)}
     for pattern in subject.options.layer_precisions:
-        matcher = re.compile(".*".join(map(re.escape, re.split(r"\*+", pattern))), re.DOTALL)
-        if not any(map(matcher.fullmatch, names)):
+        if not any(matches(pattern, name) for name in names):
             message = f"A precision is given for {pattern}, which matches no node.{did_you_mean(pattern, names)}"
             hint = "Use the names of the model's ONNX nodes; * matches any text and is the only wildcard."
-            yield Finding("unknown-node", "error", message, hint, [Evidence(message, subject=pattern)])
+            yield Finding("unknown-layer", "error", message, hint, [Evidence(message, subject=pattern)])
 
 
 def _about_precision(code: str, severity: Severity, message: str, hint: str) -> Finding:

@@ -1,5 +1,6 @@
 """Checks shape ranges against the model's inputs and against each other."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -128,7 +129,8 @@ class RangeCheck:
         if any(None in (info.shape or ()) for info in dynamic):
             return ""
         names = [name for name in axis_names({info.name: info for info in dynamic}) if name not in self.dims]
-        return f" (or by axis: {' '.join(f'--dim {name}=MIN:OPT:MAX' for name in names)})"
+        flags = shlex.join(word for name in names for word in ("--dim", f"{name}=MIN:OPT:MAX"))
+        return f" (or by axis: {flags})"
 
     def _unequal_axes(self, profile: Profile, where: str) -> Iterator[Finding]:
         """The builder takes axes of one name to be equal."""

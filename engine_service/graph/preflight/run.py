@@ -25,6 +25,7 @@ from engine_service.graph.preflight.quantization import check_quantization
 from engine_service.graph.preflight.ranges import RangeCheck, axis_names
 from engine_service.graph.preflight.shape_tensors import check_data_dependent_shapes, find_shape_tensors
 from engine_service.graph.preflight.subject import Subject
+from engine_service.graph.preflight.versions import check_version
 from engine_service.graph.preflight.wiring import check_wiring
 from engine_service.graph.repair.catalog import repair_steps
 from engine_service.graph.repair.edits import apply_edits
@@ -42,6 +43,7 @@ NODE_CHECKS: dict[str, Callable[[Subject], Iterable[Fault]]] = {
 MODEL_CHECKS: dict[str, Callable[[Subject], Iterable[Finding]]] = {
     "wiring": check_wiring,
     "tensor types": check_tensor_types,
+    "the builder's version": check_version,
     "precision": check_precision,
 }
 _SEVERITY_ORDER = ("error", "warning", "info")
@@ -138,7 +140,7 @@ def _repair_notice(repairs: list[Repair], is_allowed: bool) -> Finding:
 
 
 def _mention_repair(findings: list[Finding], repaired: Subject) -> None:
-    remaining = {finding.code for finding in _node_findings(repaired)}
+    remaining = {(finding.code, finding.hint) for finding in _node_findings(repaired)}
     for finding in findings:
-        if finding.code not in remaining:
+        if (finding.code, finding.hint) not in remaining:
             finding.hint = f"A repair would mend this, so drop --no-repair. Otherwise: {finding.hint}"

@@ -83,8 +83,8 @@ def _shape_sources(subject: Subject) -> Iterator[tuple[Site, str, bool]]:
     for site in subject.sites_of(*_SHAPE_INPUTS):
         for name in filter(None, map(site.input, _SHAPE_INPUTS[site.operator])):
             sources = site.scope.value_sources(name)
-            direct = _direct_sources(site, name) if sources and site.is_built else set()
-            yield from ((site, source, source in direct) for source in sorted(sources))
+            is_direct = bool(sources) and site.is_built and sources <= _direct_sources(site, name)
+            yield from ((site, source, is_direct) for source in sorted(sources))
 
 
 def _could_be_one(subject: Subject, name: str) -> bool:

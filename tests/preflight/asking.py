@@ -1,0 +1,67 @@
+"""Puts one model to preflight and to the real builder."""
+
+import json
+import subprocess
+import sys
+
+import tensorrt_rtx
+
+import workers.builder
+from engine_service.graph.contracts import DescribeRequest, PreflightRequest
+from engine_service.graph.describe import describe
+from engine_service.graph.preflight.run import preflight
+from engine_service.options.build_options import validate_options
+from engine_service.options.targets import Target
+from tests.models import from_text, save
+
+RTX = Target(builder="tensorrt-rtx", version=tensorrt_rtx.__version__, platform="any", strongly_typed_only=True)
+
+
+def tensorrt(version="10.3.0", **details):
+    return Target(builder="tensorrt", version=version, platform="any", **details)
+
+
+def model_file(folder, body, opset=21):
+    return save(from_text(f"g {body}", opset, ', "acme" : 1, "com.microsoft" : 1'), folder)
+
+
+def check_file(path, folder, target=RTX, file_sizes_bytes=None, samples_path=None, **options):
+    outline_path = folder / "outline"
+    describe(DescribeRequest(model_path=path, outline_path=outline_path))
+    request = PreflightRequest(
+        outline_path=outline_path,
+        file_sizes_bytes=file_sizes_bytes or {},
+        options=validate_options(options),
+        target=target,
+        samples_path=samples_path,
+    )
+    return preflight(request)
+
+
+def check(folder, body, **arguments):
+    return check_file(model_file(folder, body), folder, **arguments)
+
+
+def codes(result, severity="error"):
+    return [finding.code for finding in result.findings if finding.severity == severity]
+
+
+def said(result):
+    return " ".join(f"{finding.message} {finding.hint}" for finding in result.findings)
+
+
+def builder_accepts(folder, body, **options):
+    request = {
+        "task": "build",
+        "target": RTX.model_dump(),
+        "options": validate_options(options).non_defaults(),
+        "model_path": str(model_file(folder, body)),
+        "work_dir": str(folder),
+        "phase_path": str(folder / "phase"),
+    }
+    request_path, answer_path = folder / "request", folder / "answer"
+    request_path.write_text(json.dumps(request))
+    command = [sys.executable, f"{workers.builder.__path__[0]}/run.py", request_path, answer_path]
+    status = subprocess.run(command, capture_output=True, check=False).returncode
+    assert status <= 0, "the builder's child failed for a reason of its own"
+    return status == 0 and "result" in json.loads(answer_path.read_text())
