@@ -141,6 +141,16 @@ def test_subgraphs_functions_and_unsorted_nodes_are_converted(tmp_path):
     build_log(preparation)
 
 
+def test_weights_shared_through_identity_stay_constants(tmp_path):
+    body = """g (float[1,2,4,4] x) => (float[1,2,4,4] y) <float[2] scale = {1, 2}> {
+        bias = Identity (scale)  [norm] y = InstanceNormalization (x, scale, bias)
+    }"""
+    preparation = run_prepare(from_text(body), tmp_path, precision="fp16")
+    graph = onnx.load(preparation.model_path).graph
+    assert [node.op_type for node in graph.node] == ["Cast", "InstanceNormalization", "Cast"]
+    build_log(preparation)
+
+
 def test_a_plugin_keeps_its_types_and_the_check_says_why_it_did_not_run(tmp_path):
     body = """g (float[2,8] x) => (float[2,8] y) <float two = {2}> {
         [before] r = Relu (x)  [plugin] p = vendor.Magic (r)  [after] y = Mul (p, two)
@@ -187,7 +197,7 @@ def test_only_the_star_is_a_wildcard():
         ({"input_formats": [{"type": "int8"}]}, "io-type-unsupported", "images"),
         ({"output_formats": [{"type": "fp16"}] * 2}, "io-type-unsupported", "2 entries"),
         ({"precision": "fp8"}, "model-not-quantized", "FP8"),
-        ({"precision": "int8"}, "int8-needs-samples", "samples"),
+        ({"precision": "int8"}, "int8-needs-calibration", "samples"),
     ],
 )
 def test_what_a_rewrite_cannot_honour_is_refused(tmp_path, options, code, mentioned):

@@ -204,7 +204,7 @@ class _Converter:
     def _calibrate(self, tensors: Sequence[str]) -> dict[str, float]:
         if self._feeds.kind != "samples":
             raise ServiceError(
-                "int8-needs-samples",
+                "int8-needs-calibration",
                 "INT8 needs samples to calibrate on: the model has no Q/DQ nodes, and this build takes no cache.",
                 "Give real inputs with --samples=FILE.npz, or ask for timing_only if only the speed matters.",
             )

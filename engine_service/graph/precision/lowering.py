@@ -112,6 +112,9 @@ class _Retyping:
         wanted = self._plan.get(node.name, 0)
         positions = retyped_inputs(node, wanted, self._types, self._opset) if wanted else []
         output_types = self._output_types(node, wanted, positions)
+        if node.op_type == "Identity" and not positions and node.input[0] in scope.constants:
+            # Exporters share equal weights this way. Some layers need them as constants, which a cast is not.
+            scope.constants[node.output[0]] = scope.constants[node.input[0]]
         is_blind = node.op_type in TYPE_BLIND_OPERATORS and is_standard(node)
         for index, name in enumerate(node.input):
             needed = wanted if index in positions else self._types.get(name, 0)
