@@ -29,10 +29,10 @@ from engine_service.graph.preflight.run import preflight
 from engine_service.graph.walk import all_nodes
 from engine_service.options.build_options import BuildOptions
 from engine_service.options.targets import Target
-from workers.builder.build import Session
 from workers.builder.main import answer
 
 BUILD_LIMIT_S = 30
+SCRIPT_FAULT_STATUS = 2
 TARGET = Target(builder="tensorrt-rtx", version=tensorrt_rtx.__version__, platform="any", strongly_typed_only=True)
 
 
@@ -42,14 +42,19 @@ def node_cases():
         return collect_testcases()
 
 
-def options_from_test_data(case, request):
+def options_from_test_data(case, model_path):
     """What a user would give: the case's own values for shape tensors, and its own shapes for dynamic inputs."""
-    session = Session(request)
-    if not session.parser.parse_from_file(request["model_path"]):
+    logger = tensorrt_rtx.Logger()
+    builder = tensorrt_rtx.Builder(logger)
+    network = builder.create_network(0)
+    parser = tensorrt_rtx.OnnxParser(network, logger)
+    if not parser.parse_from_file(str(model_path)):
         return BuildOptions()
     arrays = dict(zip((value.name for value in case.model.graph.input), case.data_sets[0][0], strict=False))
     shapes = {}
-    for tensor in map(session.network.get_input, range(session.network.num_inputs)):
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        if tensor.name not in arrays:  # the parser can leak a Loop body's input
+            continue
         array = np.asarray(arrays[tensor.name])
         if tensor.is_shape_tensor and array.dtype.kind == "i":
             shapes[tensor.name] = array.ravel().tolist()
@@ -64,8 +69,11 @@ def builds(case, model_path, scratch):
     options_path, log_path = model_path.with_suffix(".json"), model_path.with_suffix(".log")
     options_path.write_text("{}")
     if child := os.fork():
-        return os.waitpid(child, 0)[1] == 0
-    succeeded = False
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if status == SCRIPT_FAULT_STATUS:
+            raise SystemExit(f"This script failed on {case.name}; see {log_path}.")
+        return status == 0
+    status = SCRIPT_FAULT_STATUS
     try:
         log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(log, 1)
@@ -73,15 +81,15 @@ def builds(case, model_path, scratch):
         signal.alarm(BUILD_LIMIT_S)
         request = {"task": "build", "target": TARGET.model_dump(), "options": {}, "model_path": str(model_path)}
         request |= {"work_dir": str(scratch), "phase_path": str(scratch / "phase")}
-        options = options_from_test_data(case, request).non_defaults()
+        options = options_from_test_data(case, model_path).non_defaults()
         options_path.write_text(json.dumps(options))
         os.ftruncate(log, 0)
-        succeeded = "result" in answer(request | {"options": options})
+        status = 0 if "result" in answer(request | {"options": options}) else 1
     except Exception:
         traceback.print_exc()
         raise
     finally:
-        os._exit(not succeeded)
+        os._exit(status)
 
 
 def builder_outcomes(folder, scratch):

@@ -22,6 +22,8 @@ FP8 = (
 BRANCH = """(float[2,2] x %s) => (float[] y) %s { y = If(c) <then_branch = t () => (float[] p) { p = Relu(x) },
     else_branch = e () => (float[] q) { q = acme.Blur(x) }> }"""
 FUNCTION = '\n<domain: "acme", opset_import: ["" : 21]> Wrapped (i) => (o) { o = %s(i) }'
+INT4_WEIGHTS = """(float[2,64] x) => (float[] y) <float[1,2] s = {-0.1, 0.2}, int4[64,2] w = {%s}> {
+    d = DequantizeLinear <axis = 0, block_size = 64> (w, s) y = MatMul(x, d) }"""
 TOP_K = "(float[5000] x) => (float[] y) <int64[%d] k = {%s}> { [best] y, i = TopK(x, k) }"
 
 
@@ -77,6 +79,7 @@ ACCEPTED = {
     "UINT8 into a cast": ("(uint8[2] x) => (float[] y) { y = Cast <to = 1> (x) }", {}),
     "UINT8 output": ("(float[2] x) => (uint8[2] y) { y = Cast <to = 2> (x) }", {}),
     "symmetric": (QDQ % ("int8", 0), {"precision": "int8"}),
+    "negative INT4 scale": (INT4_WEIGHTS % ", ".join("1" * 64), {"precision": "int4"}),
     "values of a shape tensor": (SLICE % "int32", {"shapes": {"n": {"min": "1", "max": "8"}}}),
     "overlapping axis": (PAIR, batches((1, 2, 4), (1, 2, 8))),
     "FP8 by default": (FP8, {}),

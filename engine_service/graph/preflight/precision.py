@@ -32,6 +32,8 @@ def _precisions_in_model(subject: Subject) -> dict[str, Site]:
     """With the first node that uses each."""
     found: dict[str, Site] = {}
     for site in subject.sites:
+        if site.operator in ("Shape", "Size"):
+            continue
         types = [info.type for name in (*site.node.input, *site.node.output) if (info := site.scope.info(name))]
         if "uantize" in site.operator and isinstance(output_type := site.attribute("output_dtype"), int):
             types.append(type_name(output_type))

@@ -30,10 +30,13 @@ def _causes(site: Site) -> Iterator[tuple[str, bool]]:
         yield "its zero point is not 0", site.is_imported and site.input_type(2) in ("INT8", "UINT8")
     elif site.is_fed_at_run_time(2):
         yield "its zero point is not a constant", site.is_built and site.input_type(2) in ("INT8", "UINT8")
-    if scale is not None and site.input_type(1) == "FLOAT" and (scale <= 0).any():
+    # 4-bit weights may have any scale.
+    is_int8 = site.input_type(2) == "INT8" or site.input_type(0) == "INT8"
+    if is_int8 and scale is not None and site.input_type(1) == "FLOAT" and (scale <= 0).any():
         yield "it has a scale that is not positive", site.is_imported
     if site.operator == "DequantizeLinear":
-        is_stored = site.input(0) not in site.scope.owner(site.input(0)).producers
+        producer = site.scope.owner(site.input(0)).producers.get(site.input(0))
+        is_stored = producer is None or producer.op_type == "Constant"
         if site.input_type(0) == "INT32":
             yield "it dequantizes INT32, as a quantized bias does", site.is_built
         elif site.input_type(0) == "UINT8" and is_stored:

@@ -19,7 +19,7 @@ def check_wiring(subject: Subject) -> Iterator[Finding]:
         yield Finding("invalid-graph", "error", "The model has no outputs.", "Name them with --cut-outputs.")
     for name in (value.name for value in graph.output if value.name not in known):
         message = f"Nothing in the model makes its output {name}."
-        yield Finding("invalid-graph", "error", message, _HINT, [Evidence(message, subject=name)])
+        yield Finding("invalid-graph", "error", message, _HINT, [Evidence(message, subject=str(name))])
     faults = []
     for site in (site for site in subject.sites if site.scope.parent is None):
         causes = [f"it reads {name}, which nothing makes" for name in site.node.input if name not in known]
