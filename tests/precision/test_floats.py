@@ -228,3 +228,14 @@ def test_with_builder_flags_a_nameless_node_gets_the_name_it_is_listed_by(tmp_pa
     preparation = run_prepare(model, tmp_path, precision="fp16", target=WEAKLY_TYPED)
     assert len(preparation.fp32_nodes) == 3
     assert {node_types(preparation)[name] for name in preparation.fp32_nodes} == {"FLOAT"}
+
+
+def test_each_input_can_have_a_type_of_its_own(tmp_path):
+    body = """g (int64[4] ids, float[4] x) => (float[4] y) <float[3] table = {1, 2, 3}> {
+        e = Gather (table, ids)  y = Mul (e, x)
+    }"""
+    preparation = run_prepare(from_text(body), tmp_path, input_formats=[{"type": "int32"}, {"type": "bf16"}])
+    inputs = onnx.load(preparation.model_path).graph.input
+    assert [value.type.tensor_type.elem_type for value in inputs] == [TensorProto.INT32, TensorProto.BFLOAT16]
+    assert 0 < preparation.accuracy.outputs[0].relative_error < 0.01
+    build_log(preparation)
