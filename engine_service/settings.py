@@ -23,6 +23,7 @@ class Settings:
     database_url: str = setting("", "A postgresql:// URL. Default: SQLite in the data folder.")
     broker_url: str = setting("memory://", "Celery broker: a redis:// URL for a fleet.")
     lease_s: float = setting(30.0, "Seconds of silence after which a worker counts as lost.")
+    log_format: str = setting("text", "The service's own log: text or json.")
     default_timeout_s: float = setting(4 * 3600.0, "Time limit of a build that names none.")
     max_timeout_s: float = setting(48 * 3600.0, "Longest time limit that a build may ask for.")
     max_upload_bytes: int = setting(32 * GIB, "Largest single upload: model, file, log or engine.")

@@ -18,8 +18,9 @@ from workers.builder.failure import DISK_FULL_STATUS
 from workers.discovery import Installation
 from workers.lease import Lease
 from workers.model_cache import ModelCache
-from workers.pipeline import Pipeline
+from workers.pipeline import run_pipeline
 from workers.settings import WorkerSettings
+from workers.workbench import BuilderRefused, Workbench
 
 logger = logging.getLogger(__name__)
 
@@ -41,67 +42,68 @@ def run_attempt(
         lease.log_path.open("a+b", buffering=0) as log,
     ):
         children = ChildContext(Path(folder), log, memory_limit_bytes, lambda: lease.stop_reason() is not None)
-        pipeline = Pipeline(client, lease, installation, models, children)
-        report = pipeline.report
+        bench = Workbench(client, lease, installation, children)
+        report = bench.report
         try:
-            pipeline.run()
+            run_pipeline(bench, models)
         except Exception as error:  # noqa: BLE001 - whatever it is, the build must end and the worker go on
-            _record_failure(report, error, pipeline)
+            _record_failure(report, error, bench)
         try:
-            _deliver(pipeline)
+            _deliver(bench)
         except (ServiceError, OSError) as error:
-            _record_failure(report, error, pipeline)
+            _record_failure(report, error, bench)
         if report.error == _DISK_FULL:
             models.shrink(0)
         report.log_size_bytes = lease.shipped_bytes
         lease.persist(partial(client.finish, report))
 
 
-def _deliver(pipeline: Pipeline) -> None:
-    lease = pipeline.lease
+def _deliver(bench: Workbench) -> None:
+    lease = bench.lease
     lease.persist(lease.ship_log)
-    if pipeline.report.outcome == "succeeded" and lease.log_path.stat().st_size > lease.shipped_bytes:
-        raise _log_too_large(pipeline)
-    for role, path in pipeline.outputs.items() if pipeline.report.outcome in ("succeeded", "failed") else ():
+    if bench.report.outcome == "succeeded" and lease.log_path.stat().st_size > lease.shipped_bytes:
+        raise _log_too_large(bench)
+    for role, path in bench.outputs.items() if bench.report.outcome in ("succeeded", "failed") else ():
         lease.show_phase(f"Storing the {role}")
-        lease.persist(partial(pipeline.client.upload_output, role, path))
+        lease.persist(partial(bench.client.upload_output, role, path))
 
 
-def _log_too_large(pipeline: Pipeline) -> ServiceError:
-    return limit_exceeded("The build's log", "max_log_bytes", pipeline.client.assignment.max_log_bytes)
+def _log_too_large(bench: Workbench) -> ServiceError:
+    return limit_exceeded("The build's log", "max_log_bytes", bench.client.assignment.max_log_bytes)
 
 
-def _record_failure(report: AttemptReport, error: Exception, pipeline: Pipeline) -> None:
+def _record_failure(report: AttemptReport, error: Exception, bench: Workbench) -> None:
     """The first failure stands."""
-    reason = pipeline.lease.stop_reason()
+    reason = bench.lease.stop_reason()
     was_interrupted = isinstance(error, ChildDied) or (isinstance(error, ServiceError) and error.status == 503)
     if report.error is not None:
         return
     if was_interrupted and reason in ("cancelled", "released", "stale"):
         report.outcome = "cancelled" if reason == "cancelled" else "released"
     else:
-        report.outcome, report.error = "failed", _explain(error, pipeline)
+        report.outcome, report.error = "failed", _explain(error, bench)
+        report.error_is_fallback = isinstance(error, BuilderRefused)
 
 
-def _explain(error: Exception, pipeline: Pipeline) -> Problem:
+def _explain(error: Exception, bench: Workbench) -> Problem:
     if isinstance(error, ServiceError):
         return error.problem
     if isinstance(error, ChildDied):
-        return _explain_death(error, pipeline)
+        return _explain_death(error, bench)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return _DISK_FULL
     logger.error("The worker met a fault of its own", exc_info=error)
     return Problem("internal-error", f"The worker met a fault of its own: {error!r}", "Its log has the details.")
 
 
-def _explain_death(died: ChildDied, pipeline: Pipeline) -> Problem:
-    lease, child_exit = pipeline.lease, died.child_exit
+def _explain_death(died: ChildDied, bench: Workbench) -> Problem:
+    lease, child_exit = bench.lease, died.child_exit
     if child_exit.stopped and lease.stop_reason() == "log-too-large":
-        return _log_too_large(pipeline).problem
+        return _log_too_large(bench).problem
     if child_exit.stopped:
         return timeout_problem(lease.timeout_s, lease.phase)
     if child_exit.over_memory:
-        return limit_exceeded("The build's memory", "build_memory_bytes", pipeline.children.memory_limit_bytes).problem
+        return limit_exceeded("The build's memory", "build_memory_bytes", bench.children.memory_limit_bytes).problem
     if child_exit.status == DISK_FULL_STATUS or died.found_disk_full:
         return _DISK_FULL
     if child_exit.status == -9:

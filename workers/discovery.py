@@ -1,17 +1,40 @@
-"""Finds the builders that this host has."""
+"""Finds this host's devices, builders and plugin libraries."""
 
+import os
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from engine_service.children.exchange import ChildContext, ask_child
+from pydantic import BaseModel
+
+from engine_service.children.exchange import ChildContext, ChildDied, ask_child
+from engine_service.files import file_sha256
 from engine_service.options.sizes import GIB
-from engine_service.options.targets import Target
+from engine_service.options.targets import BUILDER_TITLES, Builder, PluginLibrary, Target
+from engine_service.options.trtexec import plugin_name
+from workers.settings import WorkerSettings
 
 _ENTRY_POINT = Path(__file__).with_name("builder") / "run.py"
 _PROBE_TIMEOUT_S = 120
+
+
+class Device(BaseModel):
+    index: int
+    name: str
+    pci_bus_id: str
+    compute_capability: int
+    memory_bytes: int
+    multiprocessors: int
+    integrated: bool
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """A child sees this device only, as its device 0."""
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return {"CUDA_VISIBLE_DEVICES": visible.split(",")[self.index].strip() if visible else str(self.index)}
 
 
 @dataclass(frozen=True)
@@ -20,15 +43,86 @@ class Installation:
 
     target: Target
     python: str
+    device: Device | None
+    plugin_paths: dict[str, Path]
 
-    @property
-    def command(self) -> list[str]:
-        return [self.python, str(_ENTRY_POINT)]
+    def ask(self, request: dict[str, Any], context: ChildContext) -> dict[str, Any]:
+        return _ask(self.python, self.device, request, context)
 
 
-def discover(scratch_dir: Path) -> list[Installation]:
-    deadline = time.monotonic() + _PROBE_TIMEOUT_S
-    with tempfile.TemporaryFile(dir=scratch_dir) as output:
-        context = ChildContext(scratch_dir, output, 8 * GIB, lambda: time.monotonic() > deadline)
-        answer = ask_child([sys.executable, str(_ENTRY_POINT)], {"task": "probe", "builder": "tensorrt-rtx"}, context)
-    return [Installation(Target.model_validate(target), sys.executable) for target in answer["result"]["targets"]]
+def _ask(python: str, device: Device | None, request: dict[str, Any], context: ChildContext) -> dict[str, Any]:
+    return ask_child([python, str(_ENTRY_POINT)], request, context, device.environment if device else None)
+
+
+@dataclass
+class Host:
+    installations: list[Installation] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    """What was looked for and not found, or found and not usable."""
+
+    def slots(self, at_least: int) -> list[list[Installation]]:
+        """What each worker offers: one worker for each device, and more that build on the CPU alone."""
+        by_device: dict[str | None, dict[str, Installation]] = {}
+        for found in self.installations:
+            by_device.setdefault(found.device.pci_bus_id if found.device else None, {}).setdefault(
+                found.target.id, found
+            )
+        on_cpu = by_device.pop(None, {})
+        slots = [list((on_cpu | offered).values()) for offered in by_device.values()]
+        return slots + ([list(on_cpu.values())] * (at_least - len(slots)) if on_cpu else [])
+
+
+def discover(settings: WorkerSettings, scratch_dir: Path) -> Host:
+    host = Host()
+    libraries = sorted(Path(settings.plugin_dir).resolve().glob("*.so*")) if settings.plugin_dir else []
+    if settings.plugin_dir and not libraries:
+        host.missing.append(f"Plugins: there is no .so file in {settings.plugin_dir}.")
+    for python in settings.builder_pythons.split(os.pathsep) if settings.builder_pythons else [sys.executable]:
+        _Prober(os.path.abspath(python) if os.sep in python else python, libraries, scratch_dir, host).probe_all()
+    host.missing = list(dict.fromkeys(host.missing))
+    return host
+
+
+@dataclass
+class _Prober:
+    python: str
+    libraries: list[Path]
+    scratch_dir: Path
+    host: Host
+
+    def probe_all(self) -> None:
+        devices = [Device.model_validate(item) for item in self._ask("GPUs", None, task="devices").get("devices", [])]
+        for device in [*devices] if devices else (None,):
+            self._probe("tensorrt", device)
+        if self._probe("tensorrt-rtx", None):  # beside a device, its engines can be measured too
+            rtx = self.host.installations[-1]
+            self.host.installations += [Installation(rtx.target, self.python, d, rtx.plugin_paths) for d in devices]
+
+    def _probe(self, builder: Builder, device: Device | None) -> bool:
+        title = BUILDER_TITLES[builder]
+        found = self._ask(title, device, task="probe", builder=builder, device=device and device.model_dump())
+        if "target" not in found:
+            return False
+        plugins, paths = {}, {}
+        for path in self.libraries:  # each in its own process: one made for another TensorRT may crash
+            answer = self._ask(f"{path.name} for {title}", device, task="probe_plugin", builder=builder, path=str(path))
+            if "operators" in answer:
+                paths[plugin_name(path.name)] = path
+                plugins[plugin_name(path.name)] = PluginLibrary(sha256=file_sha256(path), operators=answer["operators"])
+        found["target"]["option_values"] |= {"plugins": list(plugins), "embed_plugins": list(plugins)}
+        target = Target.model_validate(found["target"] | {"plugins": plugins})
+        self.host.installations.append(Installation(target, self.python, device, paths))
+        return True
+
+    def _ask(self, subject: str, on: Device | None, **request: Any) -> dict[str, Any]:
+        deadline = time.monotonic() + _PROBE_TIMEOUT_S
+        with tempfile.TemporaryFile(dir=self.scratch_dir) as output:
+            context = ChildContext(self.scratch_dir, output, 16 * GIB, lambda: time.monotonic() > deadline)
+            try:
+                answer = _ask(self.python, on, request, context)
+                result: dict[str, Any] = answer.get("result") or {"missing": answer["error"]["message"]}
+            except ChildDied as died:
+                result = {"missing": f"the probe died ({died}): {' '.join(died.last_lines[-1:])}"}
+        if "missing" in result:
+            self.host.missing.append(f"{subject} under {self.python}: {result['missing']}")
+        return result

@@ -1,9 +1,13 @@
 """One worker: it announces its targets, and builds one thing at a time."""
 
 import logging
+import tempfile
 import threading
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from engine_service.client.transport import Transport
 from engine_service.client.work import WorkerClient
@@ -11,7 +15,7 @@ from engine_service.errors import ServiceError
 from engine_service.wakeups import WAKE_TASK, create_celery_app, queue_name
 from engine_service.wire.work import Announcement
 from workers.attempt import run_attempt
-from workers.discovery import Installation
+from workers.discovery import Device, Installation
 from workers.model_cache import ModelCache
 from workers.settings import WorkerSettings
 
@@ -39,6 +43,7 @@ class Worker:
         self._scratch_dir = scratch_dir
         self._models = ModelCache(scratch_dir / f"models-{worker_id}", settings.model_cache_bytes)
         self._busy = threading.Lock()
+        self._device = next((found.device for found in installations if found.device), None)
         self._draining = threading.Event()
         self._releasing = threading.Event()
         self._stopped = threading.Event()
@@ -108,12 +113,30 @@ class Worker:
         with self._busy:
             while not self._draining.is_set():
                 try:
-                    attempt = self._client.claim()
-                    if attempt is None:
-                        return
-                    logger.info("Starting attempt %s", attempt.assignment.attempt_id)
-                    installation = self._installations[attempt.assignment.target_id]
-                    run_attempt(attempt, installation, self._settings, self._models, self._scratch_dir, self._releasing)
+                    with _device_lock(self._device):
+                        if not self._claim_and_build():
+                            return
+                except Timeout:
+                    continue
                 except (ServiceError, OSError) as error:
                     logger.warning("%s", error)
                     self._draining.wait(_RETRY_WAIT_S)
+
+    def _claim_and_build(self) -> bool:
+        attempt = self._client.claim()
+        if attempt is not None:
+            attempt_id = attempt.assignment.attempt_id
+            logger.info(
+                "Starting attempt %s", attempt_id, extra={"attempt": attempt_id, "worker": self.announcement.name}
+            )
+            installation = self._installations[attempt.assignment.target_id]
+            run_attempt(attempt, installation, self._settings, self._models, self._scratch_dir, self._releasing)
+        return attempt is not None
+
+
+def _device_lock(device: Device | None) -> AbstractContextManager[object]:
+    """Two builds on one device would spoil each other's timings, even if they come from two worker processes."""
+    if device is None:
+        return nullcontext()
+    path = Path(tempfile.gettempdir(), f"engine-service-gpu-{device.pci_bus_id.replace(':', '-')}.lock")
+    return FileLock(path, timeout=_RETRY_WAIT_S, mode=0o666)

@@ -1,7 +1,7 @@
 """Routes that show and manage targets and workers."""
 
 from engine_service.api.routing import ServiceDep, router_for
-from engine_service.builds import fleet
+from engine_service.builds import fleet, timing_caches
 from engine_service.wire.common import Page
 from engine_service.wire.work import TargetStatus, Worker
 
@@ -18,6 +18,12 @@ def list_targets(service: ServiceDep) -> Page[TargetStatus]:
 def retire_target(service: ServiceDep, target_id: str) -> None:
     """New builds no longer consider an offline target, until a worker announces it again."""
     fleet.retire_target(service, target_id)
+
+
+@managing.delete("/targets/{target_id}/timing-cache", status_code=204)
+def clear_timing_cache(service: ServiceDep, target_id: str) -> None:
+    """For instance after a change of clocks or power mode."""
+    timing_caches.clear_timing_cache(service, target_id)
 
 
 @reading.get("/workers")

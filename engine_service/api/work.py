@@ -6,7 +6,7 @@ from fastapi import Depends, Header, Path, Query, Request, Response
 
 from engine_service.api.downloads import BINARY, blob_response
 from engine_service.api.routing import RAW_BODY, RawBody, ServiceDep, router_for
-from engine_service.builds import attempts, fleet
+from engine_service.builds import attempts, fleet, timing_caches
 from engine_service.builds.attempts import AttemptKey
 from engine_service.wire.common import StoredFile
 from engine_service.wire.work import (
@@ -68,6 +68,20 @@ def append_log(service: ServiceDep, key: Attempt, offset: Annotated[int, Query(g
 def upload_output(service: ServiceDep, key: Attempt, role: OutputRole, sha256: str, body: RawBody) -> StoredFile:
     attempts.require_current(service, key)
     return attempts.store_output(service, key, role, body, sha256)
+
+
+@router.get("/attempts/{attempt_id}/timing-cache")
+def current_timing_cache(service: ServiceDep, key: Attempt) -> StoredFile | None:
+    """The target's shared cache, which the `inputs` route then serves."""
+    return timing_caches.current_timing_cache(service, key)
+
+
+@router.put("/attempts/{attempt_id}/timing-cache", status_code=204, openapi_extra=RAW_BODY)
+def replace_timing_cache(
+    service: ServiceDep, key: Attempt, sha256: str, body: RawBody, replaces: str | None = None
+) -> None:
+    attempts.require_current(service, key)
+    timing_caches.replace_timing_cache(service, key, body, sha256, replaces)
 
 
 @router.post("/attempts/{attempt_id}/finish", status_code=204)

@@ -11,15 +11,16 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from engine_service.builds.models import model_view
+from engine_service.builds.outcomes import store_outcome
 from engine_service.builds.records import lock_job, not_found, stored_file
-from engine_service.builds.runs import own_build_error, read_own_log, store_record
+from engine_service.builds.runs import read_own_log
 from engine_service.builds.service import Service
 from engine_service.builds.transitions import close_attempt, drop_outputs, move_job, take_back
 from engine_service.errors import ServiceError
 from engine_service.options.build_options import FILE_OPTIONS, BuildOptions
 from engine_service.settings import limit_exceeded
 from engine_service.store.database import now
-from engine_service.store.tables import AttemptRow, BlobRow, JobFileRow, JobRow, LogRow, WorkerRow
+from engine_service.store.tables import AttemptRow, JobFileRow, JobRow, LogRow, ModelFileRow, WorkerRow
 from engine_service.wire.common import StoredFile
 from engine_service.wire.work import Assignment, AttemptReport, Heartbeat, HeartbeatReply, LogPosition, OutputRole
 
@@ -78,6 +79,7 @@ def _start_attempt(service: Service, session: Session, job: JobRow, worker: Work
         input_files={file.role: stored_file(file.blob) for file in job.files if file.role in FILE_OPTIONS},
         options=BuildOptions.model_validate(job.options),
         repairable=job.repairable,
+        pins=job.pins or [],
         timeout_s=job.timeout_s or service.settings.default_timeout_s,
         lease_s=service.settings.lease_s,
         max_log_bytes=service.settings.max_log_bytes,
@@ -110,10 +112,16 @@ def hold_attempt(service: Service, session: Session, key: AttemptKey) -> tuple[A
     return attempt, job
 
 
+def current_job(session: Session, key: AttemptKey) -> JobRow:
+    job = session.get_one(JobRow, _authenticate(session, key).job_id)
+    if job.attempt_id != key.attempt_id:
+        raise _stale()
+    return job
+
+
 def require_current(service: Service, key: AttemptKey) -> None:
     with service.database.read() as session:
-        if _authenticate(session, key).outcome is not None:
-            raise _stale()
+        current_job(session, key)
 
 
 def heartbeat(service: Service, key: AttemptKey, beat: Heartbeat) -> HeartbeatReply:
@@ -134,12 +142,11 @@ def append_log(service: Service, key: AttemptKey, offset: int, text: bytes) -> L
 def find_input(service: Service, key: AttemptKey, sha256: str) -> StoredFile:
     """A worker may read the files of the build that it holds, and no others."""
     with service.database.read() as session:
-        job = session.get_one(JobRow, _authenticate(session, key).job_id)
-        if job.attempt_id != key.attempt_id or job.model is None:
-            raise _stale()
-        files: list[BlobRow] = [job.model.onnx, *(f.blob for f in job.model.files), *(f.blob for f in job.files)]
-        for blob in files:
-            if blob.sha256 == sha256:
+        job = current_job(session, key)
+        assert job.model is not None and job.target is not None
+        files: list[ModelFileRow | JobFileRow] = [*job.model.files, *job.files]
+        for blob in (job.model.onnx, job.target.timing_cache, *(file.blob for file in files)):
+            if blob and blob.sha256 == sha256:
                 return stored_file(blob)
     raise not_found("input", sha256, "Ask only for the files that the assignment lists.")
 
@@ -166,7 +173,7 @@ def finish(service: Service, key: AttemptKey, report: AttemptReport) -> None:
         raise _stale()
     with ExitStack() as stack:
         has_result = report.outcome in ("succeeded", "failed")
-        reading = read_own_log(service, attempt.log_id, succeeded=report.outcome == "succeeded")
+        reading = read_own_log(service, attempt.job_id, attempt.log_id, succeeded=report.outcome == "succeeded")
         records = stack.enter_context(reading) if has_result else iter(())
         session = stack.enter_context(service.transaction())
         attempt, job = hold_attempt(service, session, key)
@@ -177,9 +184,7 @@ def finish(service: Service, key: AttemptKey, report: AttemptReport) -> None:
             close_attempt(session, attempt, report.outcome)
             job.report = report.model_dump(mode="json")
             job.build_time_s = now(session) - attempt.started_at
-            for record in records:
-                store_record(session, job, record)
-            error = own_build_error(job)
+            error = store_outcome(session, job, records)
             move_job(session, job, report.outcome, error.code if error else "built", error)
     service.dispatcher.nudge()
 

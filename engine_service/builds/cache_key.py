@@ -17,6 +17,7 @@ def cache_key(model_id: str, options: BuildOptions, target: Target) -> str:
     """
     shaping = options.non_defaults()
     shaping.pop("shared_timing_cache", None)
+    shaping.pop("timing_cache", None)  # matched apart, when the cache is looked up
     for name in shaping.keys() & _ORDERED_OPTIONS:
         if any("*" in pattern for pattern in shaping[name]):  # later entries win, which only matters if they overlap
             shaping[name] = list(shaping[name].items())

@@ -10,7 +10,7 @@ from engine_service.builds.service import Service
 from engine_service.errors import ServiceError
 from engine_service.options.targets import Target
 from engine_service.store.database import now, upsert
-from engine_service.store.tables import AttemptRow, BuildRow, JobRow, TargetRow, WorkerRow
+from engine_service.store.tables import AttemptRow, BlobRow, BuildRow, JobRow, TargetRow, WorkerRow
 from engine_service.wire.builds import ACTIVE_STATES
 from engine_service.wire.work import Announcement, TargetStatus, Welcome, Worker
 
@@ -46,11 +46,14 @@ def list_targets(service: Service) -> list[TargetStatus]:
         active = select(JobRow.target_id, JobRow.state, func.count()).where(JobRow.state.in_(ACTIVE_STATES))
         rows = session.execute(active.group_by(JobRow.target_id, JobRow.state))
         jobs = {(target_id, state): count for target_id, state, count in rows}
+        caches = session.execute(select(TargetRow.id, BlobRow.size_bytes).join(TargetRow.timing_cache))
+        cache_sizes_bytes = {cache.id: cache.size_bytes for cache in caches}
         return [
             TargetStatus(
                 id=target.id,
                 target=target,
                 online_workers=online[target.id],
+                timing_cache_bytes=cache_sizes_bytes.get(target.id),
                 queued=jobs.get((target.id, "queued"), 0),
                 running=jobs.get((target.id, "running"), 0),
             )

@@ -13,7 +13,7 @@ from engine_service.builds.service import Service
 from engine_service.options.build_options import BuildOptions
 from engine_service.options.reproduce import trtexec_line
 from engine_service.options.targets import Target
-from engine_service.store.tables import BuildRow, JobRow, LabelRow
+from engine_service.store.tables import BuildRow, Document, JobRow, LabelRow
 from engine_service.wire.builds import Build, BuildFilter, EngineFile
 from engine_service.wire.common import Page
 from engine_service.wire.work import OutputRole
@@ -119,6 +119,8 @@ def _build_view(build: BuildRow, online_targets: Collection[str]) -> Build:
             "findings": [*build.findings, *report.get("findings", []), *headline.get("findings", [])],
             "repairs": report.get("repairs", []),
             "accuracy": report.get("accuracy"),
+            "measurement": report.get("measurement"),
+            "timing_cache": _timing_cache_use(report, headline, target),
             "engine": engine,
             "files": outputs,
             "layer_count": job.layer_count if has_result else 0,
@@ -130,3 +132,10 @@ def _build_view(build: BuildRow, online_targets: Collection[str]) -> Build:
         },
         from_attributes=True,
     )
+
+
+def _timing_cache_use(report: Document, headline: Document, target: Target | None) -> Document | None:
+    if not (target and report.get("timing_cache")):
+        return None
+    hits = headline["cache_hits"] or (0 if target.version_numbers >= (10,) else None)
+    return {**report["timing_cache"], "hits": hits, "tactics_timed": headline["tactics_timed"]}

@@ -12,9 +12,10 @@ from sqlalchemy.orm import Session
 
 from engine_service.builds.history import build_views
 from engine_service.builds.log_records import Record
+from engine_service.builds.outcomes import store_outcome
 from engine_service.builds.records import find_build, lock_job
 from engine_service.builds.removal import remove_job
-from engine_service.builds.runs import own_build_error, parse_in_child, read_own_log, store_record
+from engine_service.builds.runs import parse_in_child, read_own_log, store_record
 from engine_service.builds.service import Service
 from engine_service.builds.submit import new_build
 from engine_service.builds.transitions import change_state
@@ -112,11 +113,9 @@ def reparse(service: Service, build_id: str) -> BuildList:
 
 
 def _reparse_own(service: Service, job_id: int, log_id: int, *, succeeded: bool) -> None:
-    with read_own_log(service, log_id, succeeded=succeeded) as records, service.transaction() as session:
+    with read_own_log(service, job_id, log_id, succeeded=succeeded) as records, service.transaction() as session:
         if job := lock_job(session, job_id):
-            for record in records:
-                store_record(session, job, record)
-            job.error = asdict(error) if (error := own_build_error(job)) else None
+            job.error = asdict(error) if (error := store_outcome(session, job, records)) else None
 
 
 def _reparse_import(service: Service, log_id: int) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from engine_service.buildlog.decoding import decode
+from engine_service.buildlog.reader import read_report
 from engine_service.buildlog.report import Candidate, Run
 from engine_service.errors import ServiceError
 from engine_service.files import read_pieces
@@ -21,9 +22,34 @@ CANDIDATE_FIELDS = [field.name for field in fields(Candidate)]
 _ROWS_PER_RECORD = 1000
 
 
+def own_run(log: Iterable[bytes], succeeded: bool, layer_info_path: Path | None) -> Run:
+    """The engine inspector, where it ran, fills in what the log's listing lacks."""
+    run = explain_own_build(log, succeeded=succeeded)
+    inspected = (
+        [layer for found in read_report(read_pieces(layer_info_path)).runs for layer in found.layers]
+        if layer_info_path
+        else []
+    )
+    if inspected and all(layer.inferred for layer in run.layers):
+        positions = {layer.name: layer.index for layer in inspected}
+        for candidate in run.candidates:
+            candidate.layer_index = positions.get(candidate.layer_name)
+        run.layers, run.counts.layers = inspected, len(inspected)
+    by_name = {layer.name: layer for layer in inspected}
+    for layer in run.layers:
+        if (seen := by_name.get(layer.name)) and seen.tactic_id in (None, layer.tactic_id) and not layer.chosen_at_load:
+            layer.tactic_name = layer.tactic_name or seen.tactic_name
+            layer.onnx_nodes = layer.onnx_nodes or seen.onnx_nodes
+    return run
+
+
 def as_records(runs: Iterable[Run]) -> Iterator[Record]:
     for run in runs:
-        yield {"run": asdict(replace(run, layers=[], candidates=[])), "layer_count": len(run.layers)}
+        yield {
+            "run": asdict(replace(run, layers=[], candidates=[])),
+            "layer_count": len(run.layers),
+            "cache_hits": sum(candidate.source == "timing-cache" for candidate in run.candidates),
+        }
         for start in range(0, len(run.layers), _ROWS_PER_RECORD):
             yield {"layers": [asdict(layer) for layer in run.layers[start : start + _ROWS_PER_RECORD]]}
         for start in range(0, len(run.candidates), _ROWS_PER_RECORD):
@@ -36,12 +62,19 @@ def as_records(runs: Iterable[Run]) -> Iterator[Record]:
             }
 
 
-def _convert(log_path: str, records_path: str, text_path: str | None, succeeded: bool | None, max_bytes: int) -> None:
+def _convert(
+    log_path: str,
+    records_path: str,
+    text_path: str | None,
+    layer_info_path: str | None,
+    succeeded: bool | None,
+    max_bytes: int,
+) -> None:
     content = partial(read_pieces, Path(log_path))
     if succeeded is None:
         runs = explain(content(), max_text_bytes=max_bytes).runs
     else:
-        runs = [explain_own_build(content(), succeeded=succeeded)]
+        runs = [own_run(content(), succeeded, Path(layer_info_path) if layer_info_path else None)]
     with open(records_path, "w", encoding="utf-8") as records:
         records.writelines(json.dumps(record) + "\n" for record in as_records(runs))
     if text_path:

@@ -1,12 +1,13 @@
 """Works out what a request asks for: the model, the options in full, and the target."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from engine_service.builds.fleet import known_targets, online_workers_by_target
 from engine_service.builds.models import find_model, model_view
 from engine_service.builds.service import Service
 from engine_service.errors import Evidence, Finding, ServiceError
-from engine_service.options.build_options import BuildOptions, merge_options
+from engine_service.options.build_options import BuildOptions, merge_options, validate_options
 from engine_service.options.command_line import split_command_line
 from engine_service.options.routing import choose_target
 from engine_service.options.targets import Target
@@ -31,7 +32,18 @@ def plan_build(service: Service, request: BuildRequest) -> Plan:
         model = model_view(find_model(session, request.model))
         online = online_workers_by_target(service, session)
         target = choose_target(known_targets(session), online, request.target, options)
+    for changes, message in _adjustments(options, target):
+        options = validate_options(options.non_defaults() | changes)
+        notes.append(Finding("flag-adjusted", "info", message, "Check that this is what you meant."))
     return Plan(model, options, target, notes)
+
+
+def _adjustments(options: BuildOptions, target: Target) -> Iterator[tuple[dict[str, object], str]]:
+    if options.dla_core is not None and not {"fp16", "int8"} & set(options.precision):
+        precision = ["fp16", *options.precision]
+        yield {"precision": precision}, "DLA computes only in FP16 or INT8, so FP16 is turned on, as trtexec does."
+    if options.timing_cache and target.builder == "tensorrt-rtx":
+        yield {"timing_cache": None}, "TensorRT-RTX times no tactics, so the timing cache is neither read nor written."
 
 
 def read_options(typed: BuildOptions, trtexec: str) -> tuple[BuildOptions, list[Finding]]:

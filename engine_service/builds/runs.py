@@ -13,15 +13,13 @@ from sqlalchemy.orm import Session
 
 from engine_service.buildlog.report import Run
 from engine_service.builds.inspection import limited_child
-from engine_service.builds.log_records import Record, as_records
+from engine_service.builds.log_records import Record, as_records, own_run
 from engine_service.builds.outages import explain_outage
 from engine_service.builds.service import Service
 from engine_service.children.exchange import ask_child
 from engine_service.errors import Finding, Problem, ServiceError
 from engine_service.files import write_pieces
-from engine_service.findings.explain import explain_own_build
-from engine_service.store.tables import CandidateRow, JobRow, LayerRow, LogRow
-from engine_service.wire.work import AttemptReport
+from engine_service.store.tables import CandidateRow, JobFileRow, JobRow, LayerRow, LogRow
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +29,12 @@ _LARGEST_LOG_READ_IN_PLACE_BYTES = 2 << 20
 
 
 def parse_in_child(
-    service: Service, log_path: Path, *, succeeded: bool | None = None, text_path: Path | None = None
+    service: Service,
+    log_path: Path,
+    *,
+    succeeded: bool | None = None,
+    text_path: Path | None = None,
+    layer_info_path: Path | None = None,
 ) -> Iterator[Record]:
     """`succeeded` is known only for our own builds. The records are read back from a file beside the log."""
     records_path = log_path.with_name("records")
@@ -39,6 +42,7 @@ def parse_in_child(
         "log_path": str(log_path),
         "records_path": str(records_path),
         "text_path": text_path and str(text_path),
+        "layer_info_path": layer_info_path and str(layer_info_path),
         "succeeded": succeeded,
         "max_bytes": service.settings.max_log_bytes,
     }
@@ -55,16 +59,20 @@ def _read_records(path: Path) -> Iterator[Record]:
 
 
 @contextmanager
-def read_own_log(service: Service, log_id: int, *, succeeded: bool) -> Iterator[Iterator[Record]]:
+def read_own_log(service: Service, job_id: int, log_id: int, *, succeeded: bool) -> Iterator[Iterator[Record]]:
     with service.database.read() as session:
         size_bytes = session.get_one(LogRow, log_id).size_bytes
+        inspected = session.get(JobFileRow, (job_id, "layer-info"))
     with tempfile.TemporaryDirectory(dir=service.settings.scratch_dir) as folder:
         try:
+            layer_info_path = service.blobs.save_to(inspected.sha256, Path(folder, "layers")) if inspected else None
             if size_bytes <= _LARGEST_LOG_READ_IN_PLACE_BYTES:
-                records = iter(list(as_records([explain_own_build(service.logs.read(log_id), succeeded=succeeded)])))
+                records = iter(list(as_records([own_run(service.logs.read(log_id), succeeded, layer_info_path)])))
             else:
                 write_pieces(Path(folder, "log"), service.logs.read(log_id))
-                records = parse_in_child(service, Path(folder, "log"), succeeded=succeeded)
+                records = parse_in_child(
+                    service, Path(folder, "log"), succeeded=succeeded, layer_info_path=layer_info_path
+                )
         except Exception as error:  # a parser fault never fails a build
             if (outage := explain_outage(error)) and outage.status == 503:
                 raise
@@ -89,16 +97,7 @@ def store_record(session: Session, job: JobRow, record: Record) -> None:
     else:
         run = job.run = record["run"]
         job.headline = {name: run[name] for name in ("findings", "tensorrt_version", "device", "command_line")}
+        job.headline |= {"cache_hits": record["cache_hits"], "tactics_timed": run["counts"]["tactic_timings"]}
         job.layer_count = record["layer_count"]
         session.execute(delete(LayerRow).filter_by(job_id=job.id))
         session.execute(delete(CandidateRow).filter_by(job_id=job.id))
-
-
-def own_build_error(job: JobRow) -> Problem | None:
-    """The log's root cause where the builder merely said no; otherwise what the worker reported."""
-    report = AttemptReport.model_validate(job.report)
-    if report.error_is_fallback and job.run and job.run["error"]:
-        return Problem.from_json(job.run["error"])
-    if report.error and job.run and job.run["stopped_at"] and report.error.code in ("builder-crashed", "timeout"):
-        report.error.message += f" The log ends while {job.run['stopped_at']}."
-    return report.error if report.outcome == "failed" else None

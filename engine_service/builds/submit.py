@@ -10,6 +10,7 @@ from engine_service.builds.cache_key import cache_key
 from engine_service.builds.files import hold_file
 from engine_service.builds.history import get_build
 from engine_service.builds.models import find_model
+from engine_service.builds.pins import read_pins
 from engine_service.builds.plan import Plan
 from engine_service.builds.preflight import cleared_plan
 from engine_service.builds.records import find_build
@@ -34,7 +35,7 @@ def submit_build(service: Service, request: BuildRequest) -> Build:
         # The lock on the model keeps it from being removed, and makes identical requests take turns.
         model = session.get(ModelRow, plan.model.id, with_for_update={"key_share": True})
         (model or find_model(session, plan.model.id)).touched_at = now(session)
-        existing = _reusable_job(session, key) if request.cache else None
+        existing = _reusable_job(session, key, plan.options.timing_cache) if request.cache else None
         job = existing or _new_job(session, plan, key, joinable=request.cache)
         build = new_build(session, job, request.name or plan.model.name, request.labels)
         build.request = request.model_dump(mode="json", exclude_defaults=True)
@@ -75,13 +76,23 @@ def new_build(session: Session, job: JobRow, name: str, labels: dict[str, str]) 
     return build
 
 
-def _reusable_job(session: Session, key: str) -> JobRow | None:
+def _open_key(key: str, timing_cache: str | None) -> str:
+    return f"{key}+{timing_cache}" if timing_cache else key
+
+
+def _reusable_job(session: Session, key: str, timing_cache: str | None) -> JobRow | None:
+    # A user's timing cache shapes the engine, but changes with every build. The cache that a build wrote leads to that
+    # build's engine again, so it counts as the same.
+    if timing_cache:
+        same_timing_cache = JobRow.files.any(sha256=timing_cache)
+    else:
+        same_timing_cache = ~JobRow.files.any(role="timing_cache")
     # Work in flight is looked for first: if it ends meanwhile, the second query sees its result.
-    in_flight = session.scalar(select(JobRow).filter_by(open_key=key).with_for_update())
+    in_flight = session.scalar(select(JobRow).filter_by(open_key=_open_key(key, timing_cache)).with_for_update())
     stored = session.scalar(
         select(JobRow)
         .filter_by(cache_key=key, state="succeeded")
-        .where(~JobRow.files.any(JobFileRow.blob.has(BlobRow.damaged)))
+        .where(same_timing_cache, ~JobRow.files.any(JobFileRow.blob.has(BlobRow.damaged)))
         .order_by(JobRow.id.desc())
         .limit(1)
         .with_for_update()
@@ -93,11 +104,12 @@ def _new_job(session: Session, plan: Plan, key: str, *, joinable: bool) -> JobRo
     job = JobRow(
         state="queued",
         cache_key=key,
-        open_key=key if joinable else None,
+        open_key=_open_key(key, plan.options.timing_cache) if joinable else None,
         model_id=plan.model.id,
         target_id=plan.target.id,
         options=plan.options.non_defaults(),
         repairable=plan.repairable,
+        pins=[pin.model_dump() for pin in read_pins(session, pinned)] if (pinned := plan.options.pin_tactics) else None,
         created_at=now(session),
         files=[
             JobFileRow(role=option, sha256=hold_file(session, sha256).sha256)

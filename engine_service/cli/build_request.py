@@ -52,9 +52,10 @@ class Request:
         """Returns the fields of the request that name what was uploaded."""
         options = dict(self.options)
         for flag, option in UPLOADED_FILES.items():
-            # trtexec creates a timing cache that does not exist yet.
-            if flag in self.files and (flag != "timingCacheFile" or self.files[flag].exists()):
-                options[option] = client.upload_file(self.files[flag]).sha256
+            if flag in self.files:
+                # As with trtexec, a timing cache that does not exist yet starts empty.
+                is_new = flag == "timingCacheFile" and not self.files[flag].exists()
+                options[option] = client.upload_file(os.devnull if is_new else self.files[flag]).sha256
         return {
             "model": client.upload_model(self.model_path),
             "options": options,

@@ -15,6 +15,8 @@ _COMMANDS = {
     "cancel": "history:cancel",
     "check": "build:check",
     "delete": "history:delete",
+    "doctor": "doctor:doctor",
+    "worker": "worker:worker",
     "download": "results:download",
     "example": "example:example",
     "explain": "explain:explain",

@@ -19,7 +19,7 @@ from workers.settings import WorkerSettings
     type=click.IntRange(0, 256),
     envvar="ENGINE_SERVICE_WORKERS",
     show_default=True,
-    help="Local workers.",
+    help="Local workers; unless it is 0, each GPU has one anyway.",
 )
 @click.option("--on-demand", is_flag=True, hidden=True)
 @setting_flags(Settings)

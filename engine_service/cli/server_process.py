@@ -8,7 +8,6 @@ import secrets
 import shutil
 import signal
 import socket
-import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -24,7 +23,8 @@ from engine_service.builds.fleet import announce_worker
 from engine_service.builds.reconciler import recover_from_workers, start_background_work
 from engine_service.builds.service import Service
 from engine_service.cli.local_server import DataFolder, ServerAddress, try_lock
-from engine_service.cli.output import say
+from engine_service.cli.scratch import scratch_folder
+from engine_service.cli.service_log import start_logging
 from engine_service.client.transport import Transport
 from engine_service.dashboard.pages import add_dashboard
 from engine_service.errors import ServiceError
@@ -53,8 +53,7 @@ class _Server(uvicorn.Server):
 def run_server(
     settings: Settings, worker_settings: WorkerSettings, *, host: str, port: int, worker_count: int, on_demand: bool
 ) -> None:
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("engine_service").setLevel(logging.INFO)
+    start_logging(settings.log_format)
     folder, stopping = DataFolder(settings.data_dir), threading.Event()
     with ExitStack() as stack:
         owns_folder = stack.enter_context(folder.claim())
@@ -65,8 +64,7 @@ def run_server(
         listener = stack.enter_context(_listen(host, port))
         if owns_folder and not settings.database_url:
             shutil.rmtree(settings.scratch_dir, ignore_errors=True)  # what a killed server left
-        settings.scratch_dir.mkdir(exist_ok=True)
-        work_dir = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=settings.scratch_dir)))
+        work_dir = stack.enter_context(scratch_folder(settings.data_dir / "work"))
         # A folder's server keeps its workers' ids over a restart, and so knows which attempts died with it.
         identity = f"{socket.gethostname()}:{settings.data_dir}" if owns_folder else secrets.token_hex()
         with ThreadPoolExecutor(1) as pool:
@@ -92,7 +90,7 @@ def run_server(
                 folder.advertise(ServerAddress(url, os.getpid(), on_demand))
             if on_demand:
                 threading.Thread(target=_stop_when_unused, args=(folder, server), daemon=True).start()
-            say(f"Dashboard and API: {url}", err=True)
+            logger.info("Dashboard and API: %s", url)
 
         def on_stopping() -> None:
             for worker in workers:
@@ -112,14 +110,15 @@ def run_server(
 
 
 def _local_workers(count: int, identity: str, settings: WorkerSettings, work_dir: Path) -> list[Worker]:
-    installations = discover(work_dir) if count else []
-    if count and not installations:
-        logger.warning("This host has no builder, so it runs no worker.")
+    if not count:
         return []
+    host = discover(settings, work_dir)
+    if not host.installations:
+        logger.warning("This host has no builder, so it runs no worker. %s", " ".join(host.missing))
     prefix = hashlib.sha256(identity.encode()).hexdigest()[:12]
     return [
-        Worker(f"local-{prefix}-{slot}", f"{socket.gethostname()}/{slot}", installations, settings, work_dir)
-        for slot in range(count)
+        Worker(f"local-{prefix}-{slot}", f"{socket.gethostname()}/{slot}", offered, settings, work_dir)
+        for slot, offered in enumerate(host.slots(count))
     ]
 
 

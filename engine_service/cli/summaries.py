@@ -20,6 +20,7 @@ def print_build(build: Build, *, as_json: bool) -> None:
         "Engine": build.engine and f"{format_size(build.engine.size_bytes)}, SHA-256 {build.engine.sha256}",
         "Layers": build.layer_count,
         "Accuracy": build.accuracy and build.accuracy.summary,
+        "Measured": build.measurement and build.measurement.summary,
         "Reproduce": build.trtexec,
     }
     for name, value in facts.items():

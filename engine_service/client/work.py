@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from engine_service.client.transport import Transport
+from engine_service.errors import ServiceError
 from engine_service.files import file_sha256
 from engine_service.wire.common import StoredFile
 from engine_service.wire.work import (
@@ -59,6 +60,22 @@ class AttemptClient:
     def upload_output(self, role: OutputRole, source: Path) -> None:
         params = {"sha256": file_sha256(source)}
         self._transport.upload("PUT", f"{self._path}/outputs/{role}", source, params, self._headers)
+
+    def current_timing_cache(self) -> StoredFile | None:
+        answer = self._transport.request("GET", f"{self._path}/timing-cache", headers=self._headers)
+        return None if answer is None else StoredFile.model_validate(answer)
+
+    def replace_timing_cache(self, source: Path, replaces: str | None) -> bool:
+        """False if the shared cache is no longer the one to be replaced."""
+        params = {"sha256": file_sha256(source), "replaces": replaces}
+        try:
+            if params["sha256"] != replaces:
+                self._transport.upload("PUT", f"{self._path}/timing-cache", source, params, self._headers)
+        except ServiceError as error:
+            if error.problem.code != "timing-cache-changed":
+                raise
+            return False
+        return True
 
     def finish(self, report: AttemptReport) -> None:
         self._transport.request("POST", f"{self._path}/finish", report, headers=self._headers)

@@ -14,6 +14,7 @@ _TASKS = {
     "UnpackRequest": ("archives", "unpack"),
     "DescribeRequest": ("describe", "describe"),
     "PreflightRequest": ("preflight.run", "preflight"),
+    "EngineOutputsRequest": ("engine_outputs", "compare_engine_outputs"),
     "PrepareRequest": ("prepare", "prepare"),
 }
 

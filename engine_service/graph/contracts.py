@@ -1,7 +1,7 @@
 """What goes into and comes out of the child processes that handle ONNX. Importing this does not import onnx."""
 
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import BaseModel
 
@@ -141,3 +141,17 @@ class Preparation(BaseModel):
     batches: list[Batch] = []
     no_reference_reason: str | None = None
     """Why no batch has expected outputs."""
+
+
+class EngineOutputsRequest(BaseModel):
+    COMPARED: ClassVar[str] = "the engine against the unconverted model under ONNX Runtime"
+
+    batches: list[Batch]
+    outputs: list[dict[str, Path]]
+    """What the engine computed for each batch."""
+    options: BuildOptions
+
+
+class Verdict(BaseModel):
+    accuracy: Accuracy
+    findings: list[Finding] = []

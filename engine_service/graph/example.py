@@ -1,5 +1,7 @@
 """A small convolutional classifier with seeded random weights, for trying the service."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
@@ -30,3 +32,10 @@ def example_model(batch: int | str = 1, seed: int = 0) -> onnx.ModelProto:
         weights,
     )
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def write_example_with_samples(folder: Path) -> tuple[Path, Path]:
+    model_path, samples_path = folder / "example.onnx", folder / "samples.npy"
+    onnx.save(example_model(), model_path)
+    np.save(samples_path, np.random.default_rng(1).normal(size=(16, 3, 32, 32)).astype(np.float32))
+    return model_path, samples_path

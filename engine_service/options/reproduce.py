@@ -58,6 +58,8 @@ def _table_flags(options: BuildOptions, target: Target) -> Iterator[str]:
     asked = options.non_defaults() | {"profiling_verbosity": options.profiling_verbosity}
     if target.is_strongly_typed(options):
         asked.pop("precision_constraints", None)
+    if target.builder == "tensorrt" and target.version_numbers < (10,):
+        asked.pop("plugin_instance_norm", None)
     for flag, (option, _) in table.SWITCHES.items():
         if asked.pop(option, None) is not None:
             yield f"--{flag}"
@@ -67,6 +69,8 @@ def _table_flags(options: BuildOptions, target: Target) -> Iterator[str]:
     for flag, (option, choices) in table.CHOICES.items():
         if (value := asked.pop(option, None)) is not None:
             yield f"--{flag}={next(spelling for spelling, choice in choices.items() if choice == value)}"
+    if target.builder == "tensorrt" and target.version_numbers[:2] == (8, 6) and not options.plugin_instance_norm:
+        yield "--nativeInstanceNorm"  # the default here, and in every later trtexec
     if options.sparsity:
         yield "--sparsity=enable"
     if options.timing_cache:

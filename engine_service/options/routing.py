@@ -50,6 +50,10 @@ def choose_target(
         )
     if able[0].builder == "tensorrt-rtx":  # an upgrade leaves the earlier release behind as a known target
         able = [target for target in able if target.id in online_ids] or able
+    if len({target.without_plugins for target in able}) == 1:
+        able = [target for target in able if target.id in online_ids] or able
+        if not (options.plugins or options.embed_plugins):
+            return min(able, key=lambda target: len(target.plugins))
     if len(able) > 1:
         raise ServiceError(
             "target-ambiguous",

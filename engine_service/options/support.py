@@ -9,11 +9,13 @@ from engine_service.options.targets import Target
 # The service carries these out itself, whatever the builder.
 _ALWAYS_HONOURED = {
     *("precision", "profiles", "dims", "fixed_shapes", "cut_inputs", "cut_outputs", "repair"),
-    *("samples", "timing_only", "check_accuracy", "min_cosine", "shared_timing_cache", "measure"),
+    *("samples", "timing_only", "check_accuracy", "min_cosine", "timing_cache", "shared_timing_cache", "measure"),
 }
 
+_LOADABLE_FORMATS = {"fp16:dla_linear", "fp16:chw16", "int8:dla_linear", "int8:chw32"}
+_LOADABLE_INPUT_FORMATS = {"fp16:dla_hwc4", "fp16:chw4", "int8:dla_hwc4", "int8:chw4"}
+
 _RTX_REASONS = {
-    "timing_cache": "TensorRT-RTX times no tactics, so it has no timing cache",
     "error_on_timing_cache_miss": "TensorRT-RTX times no tactics, so it has no timing cache",
     "pin_tactics": "TensorRT-RTX chooses its kernels when the engine is loaded",
     "hardware_compatibility": "TensorRT-RTX ignores it; use compute_capabilities",
@@ -43,7 +45,7 @@ def unmet_options(options: BuildOptions, target: Target) -> list[Evidence]:
                 if str(item) not in offered:
                     text = f"{target.title} offers {', '.join(offered) or 'none'}, not {item}"
                     unmet.append(Evidence(text, subject=name))
-    return unmet + list(_unmet_dla(options, target))
+    return [*unmet, *_unmet_typing(options, target), *_unmet_dla(options, target)]
 
 
 def _reason(option: str, target: Target) -> str:
@@ -57,8 +59,26 @@ def _reason(option: str, target: Target) -> str:
     return f"{target.title} does not offer it"
 
 
+def _unmet_typing(options: BuildOptions, target: Target) -> Iterator[Evidence]:
+    if not target.is_strongly_typed(options):
+        if options.weight_streaming:
+            yield Evidence("it needs a strongly typed network; add --stronglyTyped", subject="weight_streaming")
+        return
+    for name in ("calibration_cache", "calibration_shapes", "calibration_profile", "layer_output_types"):
+        if name in target.options and name in options.non_defaults():
+            yield Evidence("a strongly typed network takes its types and scales from the graph", subject=name)
+
+
 def _unmet_dla(options: BuildOptions, target: Target) -> Iterator[Evidence]:
     if options.dla_core is None or not target.dla_cores:
         return
     if options.dla_core >= target.dla_cores:
         yield Evidence(f"{target.title} has DLA cores 0 to {target.dla_cores - 1}", subject="dla_core")
+    if options.dla_standalone:
+        for name, layouts in (
+            ("input_formats", _LOADABLE_FORMATS | _LOADABLE_INPUT_FORMATS),
+            ("output_formats", _LOADABLE_FORMATS),
+        ):
+            entries = getattr(options, name)
+            if not entries or any(f"{entry.type}:{form}" not in layouts for entry in entries for form in entry.formats):
+                yield Evidence(f"a standalone loadable needs one of {', '.join(sorted(layouts))}", subject=name)

@@ -26,6 +26,8 @@ class Target(BaseModel):
     platform: _Word
     gpu: _Word | None = None
     compute_capability: int | None = None
+    multiprocessors: int | None = None
+    """Tells apart Jetson modules, which all call their GPU Orin."""
     cuda_version: _Word | None = None
     integrated: bool = False
     """The GPU shares the host's memory, as on a Jetson."""
@@ -52,6 +54,12 @@ class Target(BaseModel):
     def is_strongly_typed(self, options: BuildOptions) -> bool:
         return self.strongly_typed_only or options.strongly_typed
 
+    @property
+    def without_plugins(self) -> tuple[object, ...]:
+        """Targets that agree on this build the same engines from models that need no plugin library."""
+        device = (self.gpu, self.compute_capability, self.multiprocessors, self.dla_cores)
+        return (self.builder, self.version, self.platform, self.cuda_version, *device)
+
     @computed_field  # type: ignore[prop-decorator]
     @property
     def id(self) -> str:
@@ -61,5 +69,5 @@ class Target(BaseModel):
         if self.gpu is None and not self.plugins:
             return slug
         plugins = sorted((name, library.sha256) for name, library in self.plugins.items())
-        details = (self.gpu, self.compute_capability, self.cuda_version, self.dla_cores, plugins)
+        details = (self.without_plugins, plugins)
         return f"{slug[:180]}-{hashlib.sha256(repr(details).encode()).hexdigest()[:6]}"

@@ -124,6 +124,8 @@ class TargetRow(Base):
     spec: Mapped[Document]
     retired: Mapped[bool] = mapped_column(default=False)
     last_seen_at: Mapped[float]
+    timing_cache_sha256: Mapped[str | None] = mapped_column(ForeignKey("blobs.sha256"))
+    timing_cache: Mapped[BlobRow | None] = relationship()
 
 
 class WorkerRow(Base):
@@ -145,6 +147,7 @@ class JobRow(Base):
     model_id: Mapped[str | None] = mapped_column(ForeignKey("models.id"), index=True)
     target_id: Mapped[str | None] = mapped_column(ForeignKey("targets.id"))
     options: Mapped[Document | None]
+    pins: Mapped[list[Any] | None] = mapped_column(deferred=True)
     repairable: Mapped[bool] = mapped_column(default=False)
     priority: Mapped[int] = mapped_column(default=0)
     timeout_s: Mapped[float | None]

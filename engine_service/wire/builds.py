@@ -23,6 +23,7 @@ OUTPUT_FILENAMES = {
     "prepared-data": "prepared.onnx.data",
     "calibration-cache": "calibration.cache",
     "timing-cache": "timing.cache",
+    "layer-info": "layers.json",
 }
 """What a build can produce beside its engine, by role."""
 
@@ -117,6 +118,39 @@ class StateChange(BaseModel):
     detail: str
 
 
+class Measurement(BaseModel):
+    """The engine, run on the worker's device. Times are GPU time for one inference, without host copies."""
+
+    device: str
+    input_shapes: dict[str, list[int]]
+    runs: int
+    min_ms: float
+    median_ms: float
+    mean_ms: float
+    p90_ms: float
+    p95_ms: float
+    p99_ms: float
+    max_ms: float
+    throughput_qps: float
+    """With one inference in flight at a time."""
+    accuracy: Accuracy
+
+    @property
+    def summary(self) -> str:
+        speed = f"median {self.median_ms:.3f} ms, p99 {self.p99_ms:.3f} ms, {self.throughput_qps:.0f} a second"
+        return f"{speed} on {self.device}; outputs {self.accuracy.summary}"
+
+
+class TimingCacheUse(BaseModel):
+    started_from: Literal["shared", "own", "empty", "dropped"]
+    """`dropped`: the shared cache was corrupt, and was started anew."""
+    contributed: bool = False
+    builder_time_s: float
+    hits: int | None = None
+    """Results that the log says came from the cache. TensorRT 8 does not log them."""
+    tactics_timed: int | None = None
+
+
 class Build(BaseModel):
     id: str
     name: str
@@ -144,6 +178,9 @@ class Build(BaseModel):
     findings: list[Finding]
     repairs: list[Repair]
     accuracy: Accuracy | None
+    measurement: Measurement | None
+    """Null if the engine was not run."""
+    timing_cache: TimingCacheUse | None
     engine: EngineFile | None
     files: dict[str, StoredFile]
     """Other results, by role, such as `prepared-model`."""
@@ -223,4 +260,5 @@ class Manifest(BaseModel):
     trtexec: str
     repairs: list[Repair]
     accuracy: Accuracy | None
+    measurement: Measurement | None
     built_at: datetime

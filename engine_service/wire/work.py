@@ -9,11 +9,11 @@ from engine_service.errors import Finding, Problem
 from engine_service.graph.contracts import Accuracy, Repair
 from engine_service.options.build_options import BuildOptions
 from engine_service.options.targets import Target
-from engine_service.wire.builds import EngineFacts
+from engine_service.wire.builds import EngineFacts, Measurement, TimingCacheUse
 from engine_service.wire.common import Name, StoredFile
 
 ATTEMPT_TOKEN_HEADER = "X-Attempt-Token"
-OutputRole = Literal["engine", "prepared-model", "prepared-data", "calibration-cache", "timing-cache"]
+OutputRole = Literal["engine", "prepared-model", "prepared-data", "calibration-cache", "timing-cache", "layer-info"]
 
 
 class Announcement(BaseModel):
@@ -23,6 +23,15 @@ class Announcement(BaseModel):
 
 class Welcome(BaseModel):
     lease_s: float
+
+
+class Pin(BaseModel):
+    """The tactic that a layer of an earlier engine had."""
+
+    name: str
+    tactic_id: str | None
+    tactic_name: str | None
+    precision: str | None
 
 
 class Assignment(BaseModel):
@@ -36,6 +45,7 @@ class Assignment(BaseModel):
     """By the option that names them."""
     options: BuildOptions
     repairable: bool
+    pins: list[Pin]
     timeout_s: float
     lease_s: float
     max_log_bytes: int
@@ -66,6 +76,9 @@ class AttemptReport(BaseModel):
     repairs: list[Repair] = []
     accuracy: Accuracy | None = None
     engine: EngineFacts | None = None
+    measurement: Measurement | None = None
+    layer_times_ms: dict[str, float] = {}
+    timing_cache: TimingCacheUse | None = None
 
 
 class Worker(BaseModel):
@@ -82,6 +95,7 @@ class TargetStatus(BaseModel):
     id: str
     target: Target
     online_workers: int
+    timing_cache_bytes: int | None
     queued: int
     running: int
 

@@ -33,14 +33,6 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("storage_key", name=op.f("pk_loose_keys")),
     )
     op.create_table(
-        "targets",
-        sa.Column("id", sa.Text(), nullable=False),
-        sa.Column("spec", sa.JSON(none_as_null=True), nullable=False),
-        sa.Column("retired", sa.Boolean(), nullable=False),
-        sa.Column("last_seen_at", sa.Double(), nullable=False),
-        sa.PrimaryKeyConstraint("id", name=op.f("pk_targets")),
-    )
-    op.create_table(
         "tokens",
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("role", sa.Text(), nullable=False),
@@ -88,6 +80,16 @@ def upgrade() -> None:
     op.create_index(op.f("ix_models_onnx_sha256"), "models", ["onnx_sha256"], unique=False)
     op.create_index(op.f("ix_models_outline_sha256"), "models", ["outline_sha256"], unique=False)
     op.create_table(
+        "targets",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("spec", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("retired", sa.Boolean(), nullable=False),
+        sa.Column("last_seen_at", sa.Double(), nullable=False),
+        sa.Column("timing_cache_sha256", sa.Text(), nullable=True),
+        sa.ForeignKeyConstraint(["timing_cache_sha256"], ["blobs.sha256"], name=op.f("fk_targets_timing_cache_sha256")),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_targets")),
+    )
+    op.create_table(
         "jobs",
         sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
         sa.Column("state", sa.Text(), nullable=False),
@@ -96,6 +98,7 @@ def upgrade() -> None:
         sa.Column("model_id", sa.Text(), nullable=True),
         sa.Column("target_id", sa.Text(), nullable=True),
         sa.Column("options", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("pins", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("repairable", sa.Boolean(), nullable=False),
         sa.Column("priority", sa.BigInteger(), nullable=False),
         sa.Column("timeout_s", sa.Double(), nullable=True),

@@ -92,7 +92,7 @@ def test_each_flag_that_shapes_the_engine_changes_the_key():
 @pytest.mark.parametrize(
     "pasted",
     [
-        "&&&& RUNNING TensorRT.trtexec [TensorRT v8401] # /usr/src/tensorrt/bin/trtexec --onnx=m.onnx --fp16 --workspace=9",
+        "&&&& RUNNING TensorRT.trtexec [TensorRT v8401] # /usr/bin/trtexec --onnx=m.onnx --fp16 --workspace=9",
         "$ sudo CUDA_VISIBLE_DEVICES=1 ./trtexec \\\n  --onnx=m.onnx \\\r\n  --fp16 --workspace=9 2>&1 | tee build.log",
         '"C:\\Program Files\\trtexec.exe" --onnx=C:\\models\\m.onnx ^\r\n --fp16 --workspace=9 > out.txt',
         "\ufefftrtexec\u00a0\u2013fp16 --onnx=\u201cmy model.onnx\u201d --workspace=9  # the fast one",

@@ -2,48 +2,104 @@
 
 from __future__ import annotations
 
+import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from .config import configure
-from .console import make_logger, make_progress_monitor, say, show_phase
-from .dialect import Dialect
+from . import dialect as names
+from .config import configure, set_attribute, set_flag
+from .console import make_progress_monitor, say
+from .cuda import cuda_context
+from .dla import place_layers, select_dla
 from .engine_file import build_to_file, check_header
-from .failure import BuildFailure, not_honoured
+from .failure import BuildFailure, not_honoured, read_back
 from .network import apply_formats, inputs_of, mark_debug_tensors, outputs_of
+from .pinning import TacticTable, make_selector
+from .precision import invent_ranges, is_quantized, set_precision
 from .profiles import add_profiles
+from .session import Session
+from .timing_cache import attach_cache, save_cache
 
+ENGINE_FILENAME = "engine"
 _SEE_LOG = "The log has the builder's own words."
 
 
-class Session:
-    """Holds TensorRT's objects, which must outlive everything that was made with them."""
+def build(request: dict[str, Any]) -> dict[str, Any]:
+    session = Session(request)
+    session.open_run()
+    session.load_plugins(sorted({*session.options.get("plugins", []), *session.options.get("embed_plugins", [])}))
+    with ExitStack() as stack:
+        return _Build(session, stack).run()
 
-    def __init__(self, request: dict[str, Any]) -> None:
-        self.options: dict[str, Any] = request["options"]
-        self.work_dir = Path(request["work_dir"])
-        self.phase_path = Path(request["phase_path"])
-        self.dialect = Dialect(request["target"]["builder"])
-        say(f"TensorRT version: {self.dialect.version}")
-        if self.dialect.version != request["target"]["version"]:
-            raise BuildFailure(
-                "builder-changed",
-                f"The worker announced version {request['target']['version']}, but now has {self.dialect.version}.",
-                "Restart the worker, and submit the build for its new target.",
-            )
-        trt = self.dialect.trt
-        self.logger = make_logger(trt)
-        trt.init_libnvinfer_plugins(self.logger, "")
-        self.builder = trt.Builder(self.logger)
+
+class _Build:
+    """Holds each object that TensorRT borrows until the build is over."""
+
+    def __init__(self, session: Session, stack: ExitStack) -> None:
+        self.session, self.options, self.dialect, self._stack = session, session.options, session.dialect, stack
+        self.builder = session.trt.Builder(session.logger)
         self.config = self.builder.create_builder_config()
-        self.network = self.builder.create_network(
-            self.dialect.network_flags(self.options.get("strongly_typed", False))
-        )
-        self.parser = trt.OnnxParser(self.network, self.logger)
+        self.network = self.builder.create_network(self.dialect.network_flags(session.is_strongly_typed))
+        self.parser = session.trt.OnnxParser(self.network, session.logger)
+        self.engine_path = session.work_dir / ENGINE_FILENAME
+        self._calibration: Any = None
+        self._borrowed: list[Any] = []
 
-    def parse(self, model_path: str) -> None:
-        show_phase(self.phase_path, "Parsing the model")
-        if self.parser.parse_from_file(model_path):
+    def run(self) -> dict[str, Any]:
+        session = self.session
+        self._without_complaint(self._configure_builder)
+        self._parse()
+        self._without_complaint(self._configure_network)
+        uses_cache = not self.dialect.is_rtx and self.options.get("builder_cache", True)
+        tactics = self._prepare_pinning() if "pin_tactics" in self.options else None
+        cache, was_dropped = attach_cache(session, self.config) if uses_cache else (None, False)
+        started_at = time.monotonic()
+        self._run_builder()
+        if tactics and tactics.apply(session.trt, cache, session.request["pins"]):
+            session.open_run()
+            self._run_builder()
+        if uses_cache:
+            save_cache(session, self.config)
+        is_loadable = bool(self.options.get("dla_standalone"))  # for cuDLA; it has no TensorRT header
+        capabilities = set() if is_loadable else set(check_header(self.dialect, self.engine_path))
+        return {
+            "inputs": [_describe(tensor) for tensor in inputs_of(self.network)],
+            "outputs": [_describe(tensor) for tensor in outputs_of(self.network)],
+            "compute_capabilities": sorted(capabilities - session.logger.excluded_capabilities),
+            "check": "It has no header to check." if is_loadable else "Its header is in order.",
+            "builder_time_s": time.monotonic() - started_at,
+            "timing_cache_dropped": was_dropped,
+        }
+
+    def _without_complaint(self, step: Any) -> None:
+        """Some setters have no getter, and only log that they refused."""
+        errors = self.session.logger.errors
+        before = len(errors)
+        step()
+        if errors[before:]:
+            raise not_honoured("an option", errors[before])
+
+    def _configure_builder(self) -> None:
+        dialect, options = self.dialect, self.options
+        configure(dialect, self.config, options)
+        if "dla_core" in options:
+            select_dla(dialect, self.builder, self.config, options)
+        if embedded := [self.session.request["plugin_paths"][name] for name in options.get("embed_plugins", [])]:
+            set_attribute(self.config, "plugins_to_serialize", embedded, "embed_plugins")
+        flags = {flag: True for option, flag in names.PARSER_FLAGS.items() if options.get(option)}
+        if dialect.has("OnnxParserFlag", "NATIVE_INSTANCENORM"):
+            flags["NATIVE_INSTANCENORM"] = not options.get("plugin_instance_norm")
+        for name, is_set in flags.items():
+            flag = dialect.member("OnnxParserFlag", name)
+            (self.parser.set_flag if is_set else self.parser.clear_flag)(flag)
+            read_back(f"the parser flag {name}", self.parser.get_flag(flag), is_set)
+        if options.get("report_dla_capability"):
+            self.parser.set_builder_config(self.config)
+
+    def _parse(self) -> None:
+        self.session.show_phase("Parsing the model")
+        if self.parser.parse_from_file(self.session.request["model_path"]):
             return
         errors = [str(self.parser.get_error(index)) for index in range(self.parser.num_errors)]
         for error in errors:
@@ -51,42 +107,60 @@ class Session:
         message = f"The ONNX parser rejected the model: {errors[0] if errors else 'it gave no reason'}"
         raise BuildFailure("parse-failed", message, _SEE_LOG, see_log=True)
 
+    def _configure_network(self) -> None:
+        session, dialect, options, network = self.session, self.dialect, self.options, self.network
+        if not session.is_strongly_typed:
+            set_precision(dialect, network, self.config, options, session.request["fp32_nodes"])
+        apply_formats(dialect, network, options, strongly_typed=session.is_strongly_typed)
+        mark_debug_tensors(network, options)
+        place_layers(dialect, network, self.config, options.get("layer_devices", {}))
+        self._borrowed += add_profiles(self.builder, network, self.config, options.get("profiles", []))
+        if "int8" in options.get("precision", ()) and not session.is_strongly_typed:
+            self._provide_scales()
 
-def build(request: dict[str, Any]) -> dict[str, Any]:
-    session = Session(request)
-    session.parse(request["model_path"])
-    dialect, network, config = session.dialect, session.network, session.config
-    errors_before = len(session.logger.errors)
-    configure(dialect, config, session.options)
-    apply_formats(dialect, network, session.options, strongly_typed=True)
-    mark_debug_tensors(network, session.options)
-    profiles = add_profiles(session.builder, network, config, session.options.get("profiles", []))
-    if complaints := session.logger.errors[errors_before:]:
-        raise not_honoured("an option", complaints[0])
-    engine_path = session.work_dir / "engine"
-    _run_builder(session, engine_path)
-    del profiles
-    return {
-        "inputs": [_describe(tensor) for tensor in inputs_of(network)],
-        "outputs": [_describe(tensor) for tensor in outputs_of(network)],
-        "compute_capabilities": sorted(set(check_header(dialect, engine_path)) - session.logger.excluded_capabilities),
-        "check": "Not run: only its header was checked.",
-    }
+    def _provide_scales(self) -> None:
+        if is_quantized(self.network):
+            if "calibration_cache" in self.options:
+                raise not_honoured("calibration_cache", "the model's Q/DQ nodes set its scales")
+        elif self.options.get("timing_only"):
+            invent_ranges(self.network)
+        elif "samples" in self.options or "calibration_cache" in self.options:
+            from .calibration import Calibration  # needs NumPy and pycuda, as no other build does
 
+            self._calibration = Calibration(self.session, self._stack.enter_context(cuda_context()), self.network)
+            self._calibration.attach(self.builder, self.network, self.config)
+        else:
+            raise not_honoured("INT8", "there are no samples, calibration cache or Q/DQ nodes to take scales from")
 
-def _run_builder(session: Session, engine_path: Path) -> None:
-    show_phase(session.phase_path, "Building engine")
-    monitor = None
-    if session.dialect.has("IBuilderConfig", "progress_monitor"):
-        monitor = session.config.progress_monitor = make_progress_monitor(session.dialect.trt, session.phase_path)
-    built = build_to_file(session.dialect, session.builder, session.network, session.config, engine_path)
-    if monitor is not None:
-        monitor.finished.set()
-    if session.logger.write_error:
-        raise session.logger.write_error
-    if not built:
-        reason = next(iter(session.logger.errors), "it gave no reason")
-        raise BuildFailure("build-failed", f"The builder made no engine: {reason}", _SEE_LOG, see_log=True)
+    def _prepare_pinning(self) -> TacticTable | None:
+        """An editable cache is filled by a first build, edited, and then used by a second."""
+        if not self.dialect.has("BuilderFlag", "EDITABLE_TIMING_CACHE"):
+            selector = self.config.algorithm_selector = make_selector(self.session.trt, self.session.request["pins"])
+            self._borrowed.append(selector)
+            return None
+        set_flag(self.dialect, self.config, "EDITABLE_TIMING_CACHE", "pin_tactics")
+        tactics = TacticTable()
+        self.session.logger.listener = tactics.read
+        return tactics
+
+    def _run_builder(self) -> None:
+        session, monitor = self.session, None
+        session.show_phase("Building engine")
+        if self.dialect.has("IBuilderConfig", "progress_monitor"):
+            monitor = make_progress_monitor(session.trt, Path(session.request["phase_path"]))
+            self.config.progress_monitor = monitor
+            self._borrowed.append(monitor)
+        errors_before = len(session.logger.errors)
+        built = build_to_file(self.dialect, self.builder, self.network, self.config, self.engine_path)
+        if monitor is not None:
+            monitor.finished.set()
+        if session.logger.write_error:
+            raise session.logger.write_error
+        if self._calibration is not None:
+            self._calibration.check()
+        if not built:
+            reason = next(iter(session.logger.errors[errors_before:]), "it gave no reason")
+            raise BuildFailure("build-failed", f"The builder made no engine: {reason}", _SEE_LOG, see_log=True)
 
 
 def _describe(tensor: Any) -> dict[str, Any]:

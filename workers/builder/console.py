@@ -7,7 +7,7 @@ import re
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 _SEVERITY_TAGS = {"INTERNAL_ERROR": "F", "ERROR": "E", "WARNING": "W", "INFO": "I", "VERBOSE": "V"}
 _PHASE_INTERVAL_S = 0.2
@@ -36,10 +36,13 @@ def make_logger(trt: Any) -> Any:
             trt.ILogger.__init__(self)
             self.errors: list[str] = []
             self.excluded_capabilities: set[int] = set()
+            self.listener: Callable[[str], None] | None = None
             self.write_error: OSError | None = None
 
         def log(self, severity: Any, message: str) -> None:
             tag = tags[int(severity)]
+            if self.listener:
+                self.listener(message)
             if tag in "EF":
                 self.errors.append(message)
             elif "will not be able to run on target" in message:  # RTX's header lists these GPUs all the same
@@ -53,7 +56,7 @@ def make_logger(trt: Any) -> Any:
 
 
 def show_phase(phase_path: Path, phase: str) -> None:
-    pending = phase_path.with_suffix(".new")
+    pending = phase_path.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
     pending.write_text(phase, encoding="utf-8", errors="replace")
     pending.replace(phase_path)
 

@@ -40,6 +40,12 @@ CHOICES = {
     "hardware_compatibility": ("hardware_compatibility_level", "HardwareCompatibilityLevel"),
     "runtime_platform": ("runtime_platform", "RuntimePlatform"),
 }
+PARSER_FLAGS = {
+    "plugin_override": "ENABLE_PLUGIN_OVERRIDE",
+    "dla_asymmetric_quantization": "ENABLE_UINT8_AND_ASYMMETRIC_QUANTIZATION_DLA",
+    "adjust_for_dla": "ADJUST_FOR_DLA",
+    "report_dla_capability": "REPORT_CAPABILITY_DLA",
+}
 DATA_TYPES = {
     "fp32": "FLOAT",
     "fp16": "HALF",
@@ -66,6 +72,8 @@ RTX_LACKS = {
     "error_on_timing_cache_miss",
     "exclude_lean_runtime",
     "hardware_compatibility",
+    "pin_tactics",
+    "plugin_instance_norm",
     "refit",
     "runtime_platform",
     "strip_weights",
@@ -99,6 +107,11 @@ class Dialect:
         """Enum members by trtexec's names for them."""
         members = self.members("PreviewFeature")
         return {name: member for name, member in PREVIEW_FEATURES.items() if member in members}
+
+    @property
+    def supports_dla(self) -> bool:
+        """The names are there in every version, so they prove nothing."""
+        return not self.is_rtx and not (10, 8) <= self.version_numbers < (11, 4)
 
     @property
     def strongly_typed_only(self) -> bool:

@@ -6,19 +6,27 @@ import errno
 import json
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from .build import build
 from .failure import DISK_FULL_STATUS, BuildFailure
-from .probe import probe
 
-_TASKS = {"probe": probe, "build": build}
+# Imported on demand, since only some tasks need NumPy.
+_TASKS = {
+    "devices": ("cuda", "list_devices"),
+    "probe": ("probe", "probe"),
+    "probe_plugin": ("probe", "probe_plugin"),
+    "build": ("build", "build"),
+    "merge_caches": ("timing_cache", "merge_caches"),
+    "measure": ("measure", "measure"),
+}
 
 
 def answer(request: dict[str, Any]) -> dict[str, Any]:
+    module, function = _TASKS[request["task"]]
     try:
-        return {"result": _TASKS[request["task"]](request)}
+        return {"result": getattr(import_module(f"{__package__}.{module}"), function)(request)}
     except BuildFailure as failure:
         return {"error": failure.problem, "error_is_fallback": failure.see_log}
     except OSError as error:

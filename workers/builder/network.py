@@ -28,7 +28,7 @@ def layers_of(network: Any) -> list[Any]:
 
 def match_layers(network: Any, option: str, settings: Mapping[str, Setting]) -> list[tuple[Any, Setting, bool]]:
     """Each matching layer, the setting that wins for it, and whether it was named exactly."""
-    layers = layers_of(network)
+    layers = layers_of(network) if settings else []
     winners: dict[int, tuple[Any, Setting, bool]] = {}
     for pattern, setting in settings.items():
         expression = re.compile(".*".join(map(re.escape, pattern.split("*"))), re.DOTALL)

@@ -4,43 +4,102 @@ from __future__ import annotations
 
 import platform
 import sys
+from importlib import metadata
 from typing import Any
 
 from . import dialect as names
 from .console import make_logger
 from .dialect import Dialect
+from .plugins import load_plugin_library, registered_operators
+
+_PRECISIONS = ("fp16", "bf16", "int8", "fp8", "int4", "fp4")
+_OLDEST_TENSORRT = (8, 5)
+_OPTIONS_BY_NAME = {
+    "tiling_level": ("IBuilderConfig", "tiling_optimization_level"),
+    "preview_features": ("IBuilderConfig", "set_preview_feature"),
+    "compute_capabilities": ("IBuilderConfig", "set_compute_capability"),
+    "embed_plugins": ("IBuilderConfig", "plugins_to_serialize"),
+    "strongly_typed": ("NetworkDefinitionCreationFlag", "STRONGLY_TYPED"),
+    "debug_tensors": ("INetworkDefinition", "mark_debug"),
+    "debug_unfused_tensors": ("INetworkDefinition", "mark_unfused_tensors_as_debug_tensors"),
+    "plugin_instance_norm": ("OnnxParserFlag", "NATIVE_INSTANCENORM"),
+    "layer_output_types": ("ILayer", "set_output_type"),
+    **dict.fromkeys(
+        ("calibration_cache", "calibration_shapes", "calibration_profile"), ("IBuilderConfig", "int8_calibrator")
+    ),
+    **{option: ("BuilderFlag", flag) for option, (flag, _) in names.FLAGS.items()},
+    **{option: ("IBuilderConfig", name) for option, name in names.NUMBERS.items()},
+    **{option: ("IBuilderConfig", name) for option, (name, _) in names.CHOICES.items()},
+    **{option: ("MemoryPoolType", pool) for option, pool in names.POOLS.items()},
+    **{option: ("OnnxParserFlag", flag) for option, flag in names.PARSER_FLAGS.items()},
+}
+_OPTIONS_OF_ALL = {
+    *("input_formats", "output_formats", "tactic_sources", "layer_precisions", "precision_constraints", "plugins"),
+    *("pin_tactics", "dla_core", "dla_standalone", "layer_devices"),
+}
 
 
 def probe(request: dict[str, Any]) -> dict[str, Any]:
+    device = request.get("device")
     try:
         dialect = Dialect(request["builder"])
     except ImportError as error:
-        return {"targets": [], "missing": str(error)}
+        return {"missing": f"it cannot be imported: {error}"}
+    if not dialect.is_rtx and dialect.version_numbers < _OLDEST_TENSORRT:
+        return {"missing": f"version {dialect.version} is older than 8.5"}
+    if not dialect.is_rtx and device is None:
+        return {"missing": f"version {dialect.version} is installed, but no GPU was found to build on"}
     logger = make_logger(dialect.trt)
     dialect.trt.init_libnvinfer_plugins(logger, "")
-    dialect.trt.Builder(logger)
+    builder = dialect.trt.Builder(logger)
+    dla_cores = builder.num_DLA_cores if dialect.supports_dla else 0
     target = {
         "builder": request["builder"],
         "version": dialect.version,
         "platform": f"{sys.platform}-{platform.machine()}".lower(),
+        "dla_cores": dla_cores,
         "strongly_typed_only": dialect.strongly_typed_only,
-        "precisions": ["fp32", "tf32", "fp16", "bf16", "int8", "fp8", "int4", "fp4"],
+        "precisions": ["fp32", "tf32"]
+        + [name for name in _PRECISIONS if dialect.strongly_typed_only or dialect.has("BuilderFlag", name.upper())],
+        "options": _honoured_options(dialect, has_dla=dla_cores > 0, is_jetson=bool(device and device["integrated"])),
         "option_values": {
             "tactic_sources": dialect.members("TacticSource"),
             "preview_features": list(dialect.preview_features()),
             "compute_capabilities": [name[2:] for name in dialect.members("ComputeCapability") if name[:2] == "SM"],
+            "hardware_compatibility": [name.lower() for name in dialect.members("HardwareCompatibilityLevel")],
         },
-        "plugin_operators": sorted({creator.name for creator in dialect.trt.get_plugin_registry().all_creators}),
-        "options": sorted(_honoured_options(dialect)),
+        "plugin_operators": sorted(registered_operators(dialect)),
     }
-    return {"targets": [target]}
+    if device is not None and not dialect.is_rtx:  # an RTX engine is not tied to the GPU that it was built beside
+        target.update({name: device[name] for name in ("compute_capability", "multiprocessors", "integrated")})
+        target.update(gpu=device["name"], cuda_version=_cuda_version())
+    return {"target": target}
 
 
-def _honoured_options(dialect: Dialect) -> set[str]:
-    options = {option for option, (flag, _) in names.FLAGS.items() if dialect.has("BuilderFlag", flag)}
-    options |= {option for option, name in names.NUMBERS.items() if dialect.has("IBuilderConfig", name)}
-    options |= {option for option, (name, _) in names.CHOICES.items() if dialect.has("IBuilderConfig", name)}
-    options |= {option for option, pool in names.POOLS.items() if dialect.has("MemoryPoolType", pool)}
-    options |= {"strongly_typed", "input_formats", "output_formats", "tactic_sources", "preview_features"}
-    options |= {"compute_capabilities", "tiling_level", "layer_precisions", "precision_constraints"}
-    return {option for option in options - names.RTX_LACKS if not names.is_dla_option(option)}
+def probe_plugin(request: dict[str, Any]) -> dict[str, Any]:
+    dialect = Dialect(request["builder"])
+    before = registered_operators(dialect)
+    load_plugin_library(dialect, request["path"])
+    return {"operators": sorted(registered_operators(dialect) - before)}
+
+
+def _cuda_version() -> str | None:
+    """Wheels come for two CUDA versions. A system package has only one for each platform and TensorRT version."""
+    for major in ("13", "12", "11"):
+        try:
+            metadata.version(f"tensorrt_cu{major}_bindings")
+        except metadata.PackageNotFoundError:
+            continue
+        return major
+    return None
+
+
+def _honoured_options(dialect: Dialect, *, has_dla: bool, is_jetson: bool) -> list[str]:
+    options = _OPTIONS_OF_ALL | {
+        option for option, (owner, name) in _OPTIONS_BY_NAME.items() if dialect.has(owner, name)
+    }
+    if dialect.is_rtx:
+        options -= names.RTX_LACKS
+    if is_jetson:
+        options -= {"hardware_compatibility", "runtime_platform"}
+    return sorted(option for option in options if has_dla or not names.is_dla_option(option))

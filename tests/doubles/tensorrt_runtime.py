@@ -1,0 +1,138 @@
+"""TensorRT's runtime. An engine runs as its ONNX model does, reading and writing the pretended device memory."""
+
+import ctypes
+import json
+import math
+import os
+
+from tests.doubles.tensorrt_network import made, read_network
+
+HEADER = b"ftrt" + bytes(60)
+NUMPY_TYPES = {"FLOAT": "float32", "HALF": "float16", "INT32": "int32", "INT64": "int64"}
+
+
+def behaviours(trt, hardware):
+    class Runtime:
+        def __init__(self, logger):
+            self._logger, self._values = logger, {}
+            hardware.seen["runtime"] = self
+
+        def deserialize_cuda_engine(self, content):
+            if hardware.fault == "load-fails":
+                return self._logger.log(trt.ILogger.Severity.ERROR, "Cuda Runtime (out of memory)")
+            engine = trt.ICudaEngine()
+            engine._plan = json.loads(content.removeprefix(HEADER))
+            network = read_network(trt, engine._plan["model"], trt.INetworkDefinition(0))
+            engine._tensors = {tensor.name: tensor for tensor in network._inputs + network._outputs}
+            engine._values = {"num_io_tensors": len(engine._tensors)}
+            return engine
+
+    class EngineInspector:
+        def get_engine_information(self, form):
+            assert form is trt.LayerInformationFormat.JSON
+            layers = [
+                {
+                    "Name": name,
+                    "LayerType": "CaskConvolution",
+                    "TacticName": "inspected",
+                    "TacticValue": f"{tactic:#018x}",
+                }
+                for name, tactic in self._values["tactics"].items()
+            ]
+            return json.dumps({"Layers": layers})
+
+    class ICudaEngine:
+        def create_engine_inspector(self):
+            return made(trt.EngineInspector, tactics=self._plan["tactics"])
+
+        def create_execution_context(self):
+            return trt.IExecutionContext(self)
+
+        def get_tensor_name(self, index):
+            return list(self._tensors)[index]
+
+        def get_tensor_mode(self, name):
+            return trt.TensorIOMode.INPUT if self._tensors[name].is_network_input else trt.TensorIOMode.OUTPUT
+
+        def get_tensor_shape(self, name):
+            return self._tensors[name].shape
+
+        def get_tensor_dtype(self, name):
+            return self._tensors[name].dtype
+
+        def get_tensor_format(self, name):
+            return trt.TensorFormat.LINEAR
+
+        def get_tensor_location(self, name):
+            return trt.TensorLocation.HOST if self._tensors[name].is_shape_tensor else trt.TensorLocation.DEVICE
+
+    class IExecutionContext:
+        def __init__(self, engine):
+            import onnxruntime
+
+            self._engine, self._session = engine, onnxruntime.InferenceSession(engine._plan["model"])
+            self._shapes = {name: tensor.shape for name, tensor in engine._tensors.items()}
+            self._addresses, self._allocators, self._values = {}, {}, {"profiler": None}
+
+        def set_input_shape(self, name, shape):
+            self._shapes[name] = tuple(shape)
+            return True
+
+        def get_tensor_shape(self, name):
+            return self._shapes[name]
+
+        def set_tensor_address(self, name, address):
+            assert type(address) is int
+            self._addresses[name] = address
+            return True
+
+        def set_output_allocator(self, name, allocator):
+            self._allocators[name] = allocator
+            return True
+
+        def infer_shapes(self):
+            self._results = self._compute()
+            self._shapes |= {name: values.shape for name, values in self._results.items() if name != "data_dependent"}
+            return []
+
+        def _compute(self):
+            import numpy as np
+
+            feeds = {}
+            for given in self._session.get_inputs():
+                tensor, shape, address = (
+                    self._engine._tensors[given.name],
+                    self._shapes[given.name],
+                    self._addresses[given.name],
+                )
+                dtype = np.dtype(NUMPY_TYPES[tensor.dtype.name])
+                content = (
+                    ctypes.string_at(address, math.prod(shape) * dtype.itemsize)
+                    if tensor.is_shape_tensor
+                    else hardware.memory[address]
+                )
+                feeds[given.name] = (
+                    np.frombuffer(content, dtype).reshape(shape).astype(np.int64 if "int64" in given.type else dtype)
+                )
+            names = [output.name for output in self._session.get_outputs()]
+            return dict(zip(names, self._session.run(None, feeds), strict=True))
+
+        def execute_async_v3(self, stream_handle):
+            assert hardware.contexts == 1 and stream_handle == 7
+            if hardware.fault == "run-crashes":
+                os.abort()
+            for name, values in self._results.items():
+                content = (
+                    (values * hardware.output_sign)
+                    .astype(NUMPY_TYPES[self._engine._tensors[name].dtype.name])
+                    .tobytes()
+                )
+                if allocator := self._allocators.get(name):
+                    self._addresses[name] = allocator.reallocate_output(name, 0, len(content), 256)
+                    allocator.notify_shape(name, values.shape)
+                memoryview(hardware.memory[self._addresses[name]])[: len(content)] = content
+            for name in self._engine._plan["tactics"] if self.profiler else ():
+                self.profiler.report_layer_time(name, 0.5)
+            return True
+
+    return locals()

@@ -1,0 +1,39 @@
+"""NumPy arrays in TensorRT's types. `trt.nptype` is of no use: it lacks BF16, and on 8.5 breaks with NumPy 1.24."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+_NUMPY_TYPES = {
+    "FLOAT": "float32",
+    "HALF": "float16",
+    "BF16": "uint16",
+    "INT8": "int8",
+    "UINT8": "uint8",
+    "INT32": "int32",
+    "INT64": "int64",
+    "BOOL": "bool",
+}
+
+
+def storage_type(type_name: str) -> Any:
+    """Types of a byte or less, such as FP8, are held as raw bytes."""
+    return np.dtype(_NUMPY_TYPES.get(type_name, "uint8"))
+
+
+def holds_same_values(array: Any, type_name: str) -> bool:
+    """False for a quantized tensor, whose scale is not known here."""
+    return type_name in _NUMPY_TYPES and (array.dtype.kind == "f") == (type_name in ("FLOAT", "HALF", "BF16"))
+
+
+def to_storage(array: Any, type_name: str) -> Any:
+    if type_name != "BF16":
+        return np.array(array, storage_type(type_name), order="C")
+    bits = np.array(array, np.float32, order="C").view(np.uint32)
+    return np.array((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, np.uint16)  # to nearest, ties to even
+
+
+def from_storage(array: Any, type_name: str) -> Any:
+    return np.array(array.astype(np.uint32) << 16, np.uint32).view(np.float32) if type_name == "BF16" else array

@@ -1,0 +1,49 @@
+"""The GPU, through pycuda."""
+
+from __future__ import annotations
+
+import importlib
+from contextlib import contextmanager
+from typing import Any, Iterator
+
+
+def list_devices(_: dict[str, Any]) -> dict[str, Any]:
+    try:
+        driver = importlib.import_module("pycuda.driver")
+    except ImportError as error:  # also what a missing libcuda looks like
+        return {"devices": [], "missing": f"pycuda cannot be imported: {error}"}
+    try:
+        driver.init()
+        return {"devices": [_describe(driver, index) for index in range(driver.Device.count())]}
+    except driver.Error as error:
+        return {"devices": [], "missing": f"CUDA does not start: {error}"}
+
+
+def _describe(driver: Any, index: int) -> dict[str, Any]:
+    device = driver.Device(index)
+    major, minor = device.compute_capability()
+    return {
+        "index": index,
+        "name": device.name(),
+        "pci_bus_id": device.pci_bus_id(),
+        "compute_capability": major * 10 + minor,
+        "memory_bytes": device.total_memory(),
+        "multiprocessors": device.get_attribute(driver.device_attribute.MULTIPROCESSOR_COUNT),
+        "integrated": bool(device.get_attribute(driver.device_attribute.INTEGRATED)),
+    }
+
+
+@contextmanager
+def cuda_context() -> Iterator[Any]:
+    """Yields pycuda's driver module. The worker lets this process see one device only.
+
+    The primary context is the one that TensorRT's CUDA runtime uses too; pycuda.autoinit would make another.
+    """
+    driver = importlib.import_module("pycuda.driver")
+    driver.init()
+    context = driver.Device(0).retain_primary_context()
+    context.push()
+    try:
+        yield driver
+    finally:
+        context.pop()
