@@ -39,8 +39,9 @@ def check_build(service: Service, request: BuildRequest) -> Check:
 def cleared_plan(service: Service, request: BuildRequest) -> Plan:
     """Raises if there are blockers, unless the request overrides them; then they stay on the build as warnings."""
     plan = with_preflight(service, plan_build(service, request))
-    # Axis ranges that were not expanded would be dropped, so no override applies to them.
-    if (problem := blocking_problem(plan.findings)) and (request.preflight or plan.options.dims):
+    # An axis range that matches nothing would be dropped, so no override applies to it.
+    drops_an_option = plan.options.dims or any(finding.code == "unknown-axis" for finding in plan.findings)
+    if (problem := blocking_problem(plan.findings)) and (request.preflight or drops_an_option):
         raise ServiceError.of(problem)
     findings = [replace(item, severity="warning") if item.severity == "error" else item for item in plan.findings]
     return replace(plan, findings=findings)

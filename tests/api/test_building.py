@@ -61,7 +61,7 @@ def test_dynamic_shapes_in_two_profiles_reach_the_engine(client, tmp_path):
     assert {layer.profile for layer in client.layers(build.id)} == {0, 1}
     assert manifest.compute_capabilities == [80, 86, 89, 120, 121]
     assert "does not load in standard TensorRT" in manifest.loads_with
-    assert manifest.engine_check.startswith("Not run")
+    assert manifest.engine_check.startswith("Not run, since")
 
 
 def test_a_one_byte_workspace_fails_with_the_builders_reason(server, client):

@@ -116,4 +116,4 @@ def test_deleting_the_last_build_and_the_model_frees_everything(empty_server, tm
     refusal(empty_server.http.delete(f"/models/{build.model.id}"), 409, "in-use")
     empty_server.client.delete(build.id)
     assert empty_server.http.delete(f"/models/{build.model.id}").status_code == 204
-    eventually(lambda: [item for item in leftovers(empty_server) if not item.endswith(".onnx")] == [])
+    eventually(lambda: leftovers(empty_server) == [])

@@ -30,7 +30,7 @@ def run_prepare(model, folder, *, arrays=None, target=STRONGLY_TYPED, repair=Fal
     request = PrepareRequest(
         model_path=model,
         output_dir=work / "out",
-        options=BuildOptions(**options),
+        options=BuildOptions(samples=None if arrays is None else "0" * 64, **options),
         target=target,
         repair=repair,
         samples_path=None if arrays is None else save_samples(work, arrays),

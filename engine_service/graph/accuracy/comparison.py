@@ -1,7 +1,7 @@
 """Compares a changed model's outputs with those of the model that it came from."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from onnx import ModelProto
 
@@ -35,13 +35,13 @@ def require_repeatable(model: ModelProto) -> None:
         raise CannotRun(f"the model draws random numbers ({node.op_type}), so no two runs agree.")
 
 
-def deviations(session: Session, cases: Iterable[tuple[Arrays, Arrays]]) -> list[Deviation]:
+def deviations(run: Callable[[Arrays], Arrays], cases: Iterable[tuple[Arrays, Arrays]]) -> list[Deviation]:
     """Each case is a batch and the outputs expected for it."""
     found: dict[str, Deviation] = {}
     for batch, expected in cases:
         first_axes = Counter(values.shape[0] for values in batch.values() if values.ndim > 1)
         batch_size = first_axes.most_common(1)[0][0] if first_axes else 1
-        actual = session.run(batch)
+        actual = run(batch)
         for name, values in expected.items():
             deviation = found.setdefault(name, Deviation(name))
             if name in actual:
@@ -72,29 +72,35 @@ def check_conversion(
     try:
         require_repeatable(original)
         reference = Session(original, store)
-        found = deviations(Session(converted, store), ((batch, reference.run(batch)) for batch in feeds.batches()))
+        found = deviations(Session(converted, store).run, ((batch, reference.run(batch)) for batch in feeds.batches()))
         if not has_evidence(found):
             raise CannotRun(NO_EVIDENCE)
     except CannotRun as error:
         message = f"The converted model's accuracy was not checked: {error}"
         hint = "Compare the engine's outputs with the original model's before relying on it."
         return not_run(CONVERSION, str(error)), [Finding("accuracy-not-checked", "warning", message, hint)]
+    return judge(found, CONVERSION, options, feeds.sample_count)
+
+
+def judge(
+    found: list[Deviation], compared: str, options: BuildOptions, sample_count: int
+) -> tuple[Accuracy, list[Finding]]:
     outputs = [deviation.result() for deviation in found]
     misses = [output for output in outputs if output.cosine is None or output.cosine < options.min_cosine]
     accuracy = Accuracy(
         status="failed" if misses else "passed",
-        compared=CONVERSION,
-        inputs=feeds.kind,
-        sample_count=feeds.sample_count,
+        compared=compared,
+        inputs="samples" if options.samples else "synthetic",
+        sample_count=sample_count,
         min_cosine=options.min_cosine,
         outputs=outputs,
     )
-    return accuracy, [_too_low(misses, options, feeds)] if misses else []
+    return accuracy, [_too_low(misses, options)] if misses else []
 
 
-def _too_low(misses: list[OutputError], options: BuildOptions, feeds: Feeds) -> Finding:
+def _too_low(misses: list[OutputError], options: BuildOptions) -> Finding:
     evidence = [describe_error(output) for output in misses]
-    on_samples = feeds.kind == "samples"
+    on_samples = options.samples is not None
     message = (
         f"In {options.precision_label}, the output {misses[0].name} misses the least cosine of {options.min_cosine} "
         f"on {'your samples' if on_samples else 'synthetic inputs'}: {evidence[0].text}."

@@ -89,7 +89,7 @@ class Baseline:
             return not_run(self._compared, self._why_none)
         try:
             session = Session(model, self._store)
-            found = deviations(session, self._cases)
+            found = deviations(session.run, self._cases)
         except CannotRun as error:
             # An edit may rightly refuse the original's tensors, as when a cut input is given another shape.
             if error.lacks_kernel or are_edits:

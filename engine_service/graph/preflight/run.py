@@ -15,6 +15,7 @@ from engine_service.graph.contracts import Preflight, PreflightRequest, Repair
 from engine_service.graph.describe import load_model
 from engine_service.graph.preflight.crashes import check_malformed_nodes
 from engine_service.graph.preflight.data_types import check_casts, check_tensor_types, check_uint8_inputs
+from engine_service.graph.preflight.dla import check_dla_nodes, check_dla_shapes
 from engine_service.graph.preflight.external_data import check_external_data
 from engine_service.graph.preflight.faults import Fault, as_findings
 from engine_service.graph.preflight.limits import check_constant_inputs, check_limits
@@ -39,9 +40,11 @@ NODE_CHECKS: dict[str, Callable[[Subject], Iterable[Fault]]] = {
     "casts": check_casts,
     "UINT8 inputs": check_uint8_inputs,
     "quantization": check_quantization,
+    "DLA": check_dla_nodes,
 }
 MODEL_CHECKS: dict[str, Callable[[Subject], Iterable[Finding]]] = {
     "wiring": check_wiring,
+    "DLA shapes": check_dla_shapes,
     "tensor types": check_tensor_types,
     "the builder's version": check_version,
     "precision": check_precision,
