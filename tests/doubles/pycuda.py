@@ -44,6 +44,9 @@ def _behaviours(driver, hardware):
         def pop(self):
             hardware.contexts -= 1
 
+        def __del__(self):
+            hardware.seen["context_released"] = True
+
     class DeviceAllocation:
         def __init__(self, size_bytes):
             assert hardware.contexts and size_bytes > 0

@@ -23,7 +23,7 @@ def _no_behaviour(name):
 def _stored_property(name, is_writable, ignored):
     def store(self, value):
         if name not in ignored:  # as the real setters refuse: in silence
-            self._values[name] = value
+            self._values[name] = value[::-1] if name == "plugins_to_serialize" else value  # it keeps no order
 
     return property(lambda self: self._values[name], store if is_writable else None)
 

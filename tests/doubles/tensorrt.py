@@ -34,6 +34,9 @@ def _behaviours(trt, hardware):
             creators = [types.SimpleNamespace(name=name) for name in ["EfficientNMS_TRT", *loaded]]
             self._values = {"all_creators": creators, "plugin_creator_list": creators}
 
+        def load_library(self, path):
+            hardware.seen["registered_library"] = path
+
     class TimingCacheKey:
         @staticmethod
         def parse(text):
@@ -106,7 +109,8 @@ def _behaviours(trt, hardware):
             if content and hardware.fault == "cache-crashes":
                 os.abort()
             if content and not content.startswith(b"{"):
-                return None
+                self._builder._say("Failed to deserialize timing cache. Returning an empty timing cache.", "WARNING")
+                content = b""
             cache._entries = json.loads(content or b"{}")
             return cache
 
@@ -123,7 +127,12 @@ def _behaviours(trt, hardware):
             self._logger, self._values = logger, {"num_DLA_cores": hardware.dla_cores}
 
         def create_builder_config(self):
-            return trt.IBuilderConfig()
+            config = trt.IBuilderConfig()
+            config._builder = self
+            return config
+
+        def get_plugin_registry(self):
+            return trt.IPluginRegistry()
 
         def create_network(self, flags):
             assert flags or not hardware.version.startswith("8."), "ONNX needs EXPLICIT_BATCH"

@@ -1,6 +1,6 @@
 """TensorRT's network and parser: one layer for each ONNX node."""
 
-TYPE_NAMES = {1: "FLOAT", 6: "INT32", 7: "INT64", 10: "HALF", 16: "BF16"}
+TYPE_NAMES = {1: "FLOAT", 2: "UINT8", 6: "INT32", 7: "INT64", 10: "HALF", 16: "BF16"}
 
 
 def made(cls, **values):
@@ -20,6 +20,7 @@ def read_network(trt, path, network):
     graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
     inputs, outputs = [value.name for value in graph.input], [value.name for value in graph.output]
     shape_tensors = {node.input[1] for node in graph.node if node.op_type in ("Reshape", "Expand")}
+    shape_tensors |= {node.output[0] for node in graph.node if node.op_type == "Shape"}
     tensors = {
         value.name: made(
             trt.ITensor,
@@ -42,6 +43,7 @@ def read_network(trt, path, network):
             [tensors.get(name) for name in node.output],
             {},
         )
+        layer._inputs, layer._values["num_inputs"] = [tensors.get(name) for name in node.input], len(node.input)
         network._layers.append(layer)
     network._values = {"num_inputs": len(inputs), "num_outputs": len(outputs), "num_layers": len(graph.node)}
     return network
@@ -58,6 +60,9 @@ def behaviours(trt, hardware):
             return True
 
     class ILayer:
+        def get_input(self, index):
+            return self._inputs[index]
+
         def get_output(self, index):
             return self._outputs[index]
 
@@ -120,6 +125,9 @@ def behaviours(trt, hardware):
 
         def set_builder_config(self, config):
             return True
+
+        def get_used_vc_plugin_libraries(self):
+            return ["/lib/vc_plugin.so"] if any(x._operator == "RoiAlign" for x in self._network._layers) else []
 
         def parse_from_file(self, path):
             assert hardware.seen["plugins_initialised"]

@@ -91,8 +91,15 @@ def behaviours(trt, hardware):
             return True
 
         def infer_shapes(self):
-            self._results = self._compute()
+            try:
+                self._results = self._compute()
+            except Exception as error:
+                raise RuntimeError("infer_shapes error code: -1") from error
             self._shapes |= {name: values.shape for name, values in self._results.items() if name != "data_dependent"}
+            for name, values in self._results.items():
+                if self._engine._tensors[name].is_shape_tensor and name in self._addresses:
+                    assert hardware.seen.get("is_alive", bool)(self._addresses[name]), "a write to freed memory"
+                    ctypes.memmove(self._addresses[name], values.ctypes.data, values.nbytes)
             return []
 
         def _compute(self):
@@ -130,7 +137,10 @@ def behaviours(trt, hardware):
                 if allocator := self._allocators.get(name):
                     self._addresses[name] = allocator.reallocate_output(name, 0, len(content), 256)
                     allocator.notify_shape(name, values.shape)
-                memoryview(hardware.memory[self._addresses[name]])[: len(content)] = content
+                if self._engine._tensors[name].is_shape_tensor:
+                    ctypes.memmove(self._addresses[name], content, len(content))
+                else:
+                    memoryview(hardware.memory[self._addresses[name]])[: len(content)] = content
             for name in self._engine._plan["tactics"] if self.profiler else ():
                 self.profiler.report_layer_time(name, 0.5)
             return True

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import ml_dtypes
@@ -94,6 +95,7 @@ class Bench:
         }
         answer = main.answer(request | details)
         assert self.hardware.contexts == 0
+        assert "context_released" not in self.hardware.seen
         return answer
 
     def batch(self, **arrays):
@@ -238,6 +240,81 @@ def test_running_with_a_shape_tensor_and_an_output_that_depends_on_the_data(benc
     np.testing.assert_array_equal(np.load(result["outputs"][0]["data_dependent"]), np.nonzero(x))
     assert result["timing"]["median_ms"] == 1.25
     assert running.hardware.seen["runtime"].engine_host_code_allowed
+
+
+def test_an_output_that_is_a_shape_tensor_and_inputs_that_do_not_fit(bench, tmp_path, monkeypatch):
+    running = bench("10.3")
+    body = "g (float[N] a, float[M] b) => (int64[1] size) { sum = Add (a, b)\n size = Shape (sum) }"
+    running.model_path = models.save(models.from_text(body), tmp_path)
+    options = flags("--minShapes=a:1,b:1 --maxShapes=a:4,b:4")
+    running.ask("build", options)
+    a, zeros, buffers = np.ones(3, np.float32), np.zeros, []
+
+    def watched_zeros(*arguments):
+        buffers.append(weakref.ref(array := zeros(*arguments)))
+        return array
+
+    def is_alive(address):
+        return any(buffer() is not None and buffer().ctypes.data == address for buffer in buffers)
+
+    monkeypatch.setattr(np, "zeros", watched_zeros)
+    running.hardware.seen["is_alive"] = is_alive
+    result = running.ask("measure", options, batches=[running.batch(a=a, b=a)])["result"]
+    assert np.load(result["outputs"][0]["size"]).tolist() == [3]
+    assert "not_run" in running.ask("measure", options, batches=[running.batch(a=a, b=a[:2])])["result"]
+
+
+def test_a_precision_pattern_passes_over_layers_that_read_a_shape(bench, tmp_path):
+    running = bench("10.3")
+    model = models.from_text("g (float[4] x) => (float[1] y) { s = Shape (x)\n f = Cast <to=1> (s)\n y = Sqrt (f) }")
+    for node in model.graph.node:
+        node.name = node.op_type
+    running.model_path = models.save(model, tmp_path)
+    running.ask("build", flags("--fp16 --layerPrecisions=*:fp16"))
+    assert {"Cast.precision=None", "Sqrt.precision=HALF"} <= running.told()
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_version_compatible_engine_embeds_the_plugins_that_the_parser_used(bench, tmp_path, version):
+    running = bench(version)
+    body = "g (float[1,1,4,4] x, float[1,4] r, int64[1] i) => (float[1,1,1,1] y) { y = RoiAlign (x, r, i) }"
+    running.model_path = models.save(models.from_text(body), tmp_path)
+    running.ask("build", flags("--vc --excludeLeanRuntime"))
+    assert running.hardware.seen["registered_library"] == "/lib/vc_plugin.so"
+    assert "plugins_to_serialize" not in running.hardware.seen["config"]._values
+
+    options = BuildOptions(version_compatible=True, embed_plugins=["own"])
+    assert "result" in running.ask("build", options, plugin_paths={"own": "libm.so.6"})
+    assert set(running.hardware.seen["config"].plugins_to_serialize) == {"/lib/vc_plugin.so", "libm.so.6"}
+
+
+def test_a_corrupt_timing_cache_is_noticed_although_an_empty_one_comes_back(bench, tmp_path):
+    running, path = bench("10.3"), tmp_path / "corrupt"
+    path.write_bytes(b"junk")
+    answer = running.ask("build", BuildOptions(), input_paths={"shared_timing_cache": str(path)})
+    assert answer["result"]["timing_cache_dropped"]
+    answer = running.ask("build", BuildOptions(), input_paths={"timing_cache": str(path)})
+    assert answer["error"]["code"] == "option-not-honoured"
+
+
+def test_int8_inputs_take_their_range_from_the_calibration_cache(bench, tmp_path):
+    running, path = bench("8.6"), tmp_path / "given"
+    path.write_bytes(b"TRT-8601-EntropyCalibration2\r\nother:0: 3c010a14\r\nimages: 3f000000\r\n")
+    paths, given = {"calibration_cache": str(path)}, {"calibration_cache": "0" * 64}
+    running.ask("build", flags("--int8 --inputIOFormats=int8:chw32").model_copy(update=given), input_paths=paths)
+    assert "images.dynamic_range=(-63.5,63.5)" in running.told()
+    options = flags("--int8 --outputIOFormats=int8:chw32").model_copy(update=given)
+    assert running.ask("build", options, input_paths=paths)["error"]["code"] == "calibration-failed"
+
+
+def test_calibration_feeds_bytes_as_floats(bench, tmp_path):
+    running = bench("10.3")
+    running.model_path = models.save(
+        models.from_text("g (uint8[4] x) => (float[4] y) { y = Cast <to=1> (x) }"), tmp_path
+    )
+    batch = running.batch(x=np.arange(4, dtype=np.uint8))
+    running.ask("build", BuildOptions(precision="int8", samples="0" * 64), batches=[batch])
+    assert running.hardware.seen["batches"] == [[np.arange(4, dtype=np.float32).tobytes()]]
 
 
 def test_bfloat16_rounds_as_ml_dtypes_does():

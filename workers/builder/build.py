@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from . import dialect as names
-from .config import configure, set_attribute, set_flag
+from .config import configure, set_flag
 from .console import make_progress_monitor, say
 from .cuda import cuda_context
 from .dla import place_layers, select_dla
@@ -50,6 +50,7 @@ class _Build:
         session = self.session
         self._without_complaint(self._configure_builder)
         self._parse()
+        self._embed_plugins()
         self._without_complaint(self._configure_network)
         uses_cache = not self.dialect.is_rtx and self.options.get("builder_cache", True)
         tactics = self._prepare_pinning() if "pin_tactics" in self.options else None
@@ -85,8 +86,6 @@ class _Build:
         configure(dialect, self.config, options)
         if "dla_core" in options:
             select_dla(dialect, self.builder, self.config, options)
-        if embedded := [self.session.request["plugin_paths"][name] for name in options.get("embed_plugins", [])]:
-            set_attribute(self.config, "plugins_to_serialize", embedded, "embed_plugins")
         flags = {flag: True for option, flag in names.PARSER_FLAGS.items() if options.get(option)}
         if dialect.has("OnnxParserFlag", "NATIVE_INSTANCENORM"):
             flags["NATIVE_INSTANCENORM"] = not options.get("plugin_instance_norm")
@@ -106,6 +105,20 @@ class _Build:
             say(error, "E")
         message = f"The ONNX parser rejected the model: {errors[0] if errors else 'it gave no reason'}"
         raise BuildFailure("parse-failed", message, _SEE_LOG, see_log=True)
+
+    def _embed_plugins(self) -> None:
+        options = self.options
+        paths = {self.session.request["plugin_paths"][name] for name in options.get("embed_plugins", [])}
+        if options.get("version_compatible"):
+            # The parser makes some operators from TensorRT's own plugins, which the lean runtime lacks.
+            for path in self.parser.get_used_vc_plugin_libraries():
+                say(f"The version-compatible engine needs the plugin library {path}.")
+                self.builder.get_plugin_registry().load_library(path)  # None if its plugins are there already
+                if not options.get("exclude_lean_runtime"):
+                    paths.add(path)
+        if paths:
+            self.config.plugins_to_serialize = sorted(paths)
+            read_back("embed_plugins", set(self.config.plugins_to_serialize), paths)  # the order is not kept
 
     def _configure_network(self) -> None:
         session, dialect, options, network = self.session, self.dialect, self.options, self.network

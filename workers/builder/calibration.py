@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import struct
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ import numpy as np
 from .arrays import to_storage
 from .console import say
 from .failure import BuildFailure, read_back
-from .network import inputs_of
+from .network import inputs_of, outputs_of
 from .profiles import make_profile
 from .session import Session
 
@@ -36,6 +38,8 @@ class Calibration:
         if ranges := self._calibration_ranges():
             self._profile = make_profile(builder, network, ranges)
             read_back("the calibration profile", config.set_calibration_profile(self._profile), True)
+        if self._given_cache is not None:
+            _set_int8_io_ranges(network, self._given_cache)
         self._calibrator = config.int8_calibrator = self._make_calibrator()
 
     def check(self) -> None:
@@ -71,9 +75,9 @@ class Calibration:
         self._session.show_phase(f"Calibrating ({self._served}/{len(self._batches)})")
         addresses = []
         for name in names:
-            array, tensor = np.load(batch[name]), self._inputs[name]
-            # Calibration runs in FP32, whatever type the engine's input will have.
-            array = to_storage(array, "FLOAT" if array.dtype.kind == "f" else tensor.dtype.name)
+            # Calibration reads all but indices and masks as FP32, whatever type the engine's input will have.
+            type_name = self._inputs[name].dtype.name
+            array = to_storage(np.load(batch[name]), type_name if type_name in ("INT32", "INT64", "BOOL") else "FLOAT")
             if name not in self._buffers:
                 self._buffers[name] = self._driver.mem_alloc(max(array.nbytes, 1))
             self._driver.memcpy_htod(self._buffers[name], array.reshape(-1))
@@ -108,6 +112,19 @@ class Calibration:
                 (owner._session.work_dir / CACHE_FILENAME).write_bytes(bytes(cache))
 
         return Calibrator()
+
+
+def _set_int8_io_ranges(network: Any, cache: bytes) -> None:
+    """The builder wants ranges on INT8 inputs and outputs before it has read the cache."""
+    scales = dict(re.findall(rb"(?m)^(.+): *([0-9a-fA-F]{1,8})\s*$", cache))
+    for tensor in inputs_of(network) + outputs_of(network):
+        if tensor.dtype.name != "INT8":
+            continue
+        bits = scales.get(tensor.name.encode())
+        if bits is None:
+            raise _failed(f"the calibration cache has no scale for {tensor.name}", "Give this model's own cache.")
+        limit = 127 * struct.unpack(">f", int(bits, 16).to_bytes(4, "big"))[0]
+        read_back(f"the range of {tensor.name}", tensor.set_dynamic_range(-limit, limit), True)
 
 
 def _failed(reason: str, hint: str) -> BuildFailure:

@@ -35,6 +35,7 @@ def make_logger(trt: Any) -> Any:
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
             self.errors: list[str] = []
+            self.unreadable_caches = 0
             self.excluded_capabilities: set[int] = set()
             self.listener: Callable[[str], None] | None = None
             self.write_error: OSError | None = None
@@ -45,6 +46,8 @@ def make_logger(trt: Any) -> Any:
                 self.listener(message)
             if tag in "EF":
                 self.errors.append(message)
+            elif "Failed to deserialize timing cache" in message:
+                self.unreadable_caches += 1
             elif "will not be able to run on target" in message:  # RTX's header lists these GPUs all the same
                 self.excluded_capabilities |= {int(number) for number in re.findall(r"sm_?(\d+)", message)}
             try:

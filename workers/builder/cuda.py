@@ -6,6 +6,9 @@ import importlib
 from contextlib import contextmanager
 from typing import Any, Iterator
 
+# pycuda releases a context when its object goes, but engines and builders are destroyed later, and need it then.
+_retained_contexts: list[Any] = []
+
 
 def list_devices(_: dict[str, Any]) -> dict[str, Any]:
     try:
@@ -42,6 +45,7 @@ def cuda_context() -> Iterator[Any]:
     driver = importlib.import_module("pycuda.driver")
     driver.init()
     context = driver.Device(0).retain_primary_context()
+    _retained_contexts.append(context)
     context.push()
     try:
         yield driver

@@ -30,6 +30,7 @@ class Execution:
         self.output_names = [name for name in names if name not in self.input_names]
         self._buffers: dict[str, Any] = {}
         self._allocators: dict[str, Any] = {}
+        self._host_memory: list[Any] = []
         self.incomparable: list[str] = []
         """Tensors whose layout or quantization keeps their values from being read or written here."""
 
@@ -43,7 +44,10 @@ class Execution:
             if not is_plain:
                 self.incomparable.append(name)
             self._allocate(name, to_storage(inputs[name], self._type(name)) if is_plain else None)
-        unset = self.context.infer_shapes()
+        try:
+            unset = self.context.infer_shapes()
+        except RuntimeError as error:
+            raise NotRun("its shapes do not work out for these inputs") from error
         _require(not unset, f"infer shapes without {', '.join(unset)}")
         for name in self.output_names:
             if -1 in tuple(self.context.get_tensor_shape(name)):  # it depends on the data
@@ -95,6 +99,7 @@ class Execution:
             content[: values.nbytes] = values.reshape(-1).view(np.uint8)
         if self._is_on_host(name):  # a shape tensor
             self._buffers[name], address = content, content.ctypes.data
+            self._host_memory.append(content)  # the next batch's infer_shapes still writes to this address
         else:
             self._buffers[name] = self._driver.mem_alloc(content.nbytes)
             self._driver.memcpy_htod(self._buffers[name], content)

@@ -40,6 +40,9 @@ def _data_type(dialect: Dialect, name: str) -> Any:
 def _computes_floats(layer: Any) -> bool:
     """A pattern must pass over shape arithmetic, indices and masks, which cannot take a floating-point type."""
     outputs = outputs_of(layer)
+    source = layer.get_input(0) if layer.num_inputs else None
+    if source is not None and source.is_shape_tensor:  # such as the cast of a size to a float
+        return False
     return bool(outputs) and all(
         tensor.dtype.name in ("FLOAT", "HALF", "BF16") and not tensor.is_shape_tensor for tensor in outputs
     )

@@ -13,9 +13,12 @@ CACHE_FILENAME = "timing-cache"
 LOADING_PHASE = "Loading the timing cache"
 
 
-def _load(config: Any, content: bytes) -> Any:
+def _load(logger: Any, config: Any, content: bytes) -> Any:
     """None if it is corrupt, or from another device or version. Overriding a mismatch risks wrong results."""
+    complaints = len(logger.errors) + logger.unreadable_caches
     cache = config.create_timing_cache(content)
+    if content and len(logger.errors) + logger.unreadable_caches > complaints:
+        return None  # TensorRT has handed out an empty cache in its place
     return cache if cache is not None and config.set_timing_cache(cache, False) else None
 
 
@@ -24,14 +27,14 @@ def attach_cache(session: Session, config: Any) -> tuple[Any, bool]:
     paths = session.request["input_paths"]
     path = paths.get("timing_cache") or paths.get("shared_timing_cache")
     session.show_phase(LOADING_PHASE)
-    cache = _load(config, Path(path).read_bytes() if path else b"")
+    cache = _load(session.logger, config, Path(path).read_bytes() if path else b"")
     session.show_phase("Configuring the builder")
     if cache is not None:
         return cache, False
     if "timing_cache" in paths:
         raise not_honoured("timing_cache", "it is corrupt, or was made on another GPU or TensorRT version")
     say("The shared timing cache is corrupt or does not match this device; starting a new one.", "W")
-    cache = _load(config, b"")
+    cache = _load(session.logger, config, b"")
     if cache is None:
         raise not_honoured("the timing cache", "even an empty one is refused")
     return cache, True
