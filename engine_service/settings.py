@@ -21,7 +21,10 @@ def setting(default: object, help_text: str) -> Any:
 class Settings:
     data_dir: Path = setting(_DEFAULT_DATA_DIR, "Folder for the SQLite files and scratch space.")
     database_url: str = setting("", "A postgresql:// URL. Default: SQLite in the data folder.")
+    blob_url: str = setting("", "s3://BUCKET/PREFIX, or a folder. Default: in the database.")
     broker_url: str = setting("memory://", "Celery broker: a redis:// URL for a fleet.")
+    admin_token: str = setting("", "An admin token to register at start.")
+    worker_token: str = setting("", "A worker token to register at start.")
     lease_s: float = setting(30.0, "Seconds of silence after which a worker counts as lost.")
     log_format: str = setting("text", "The service's own log: text or json.")
     default_timeout_s: float = setting(4 * 3600.0, "Time limit of a build that names none.")
@@ -30,13 +33,14 @@ class Settings:
     max_unpacked_bytes: int = setting(32 * GIB, "Largest model archive, unpacked.")
     max_log_bytes: int = setting(4 * GIB, "Largest log, as text.")
     max_json_bytes: int = setting(4 * MIB, "Largest JSON request body.")
+    max_options_bytes: int = setting(MIB, "Largest options and flags of one build.")
+    max_queued_builds: int = setting(2000, "Most builds that one token may have queued.")
     max_page_size: int = setting(1000, "Most items in one page of a list.")
-    inspect_timeout_s: float = setting(300.0, "Time limit for reading or preflighting a model.")
-    inspect_memory_bytes: int = setting(12 * GIB, "Memory limit for reading or preflighting a model.")
-
-    @property
-    def scratch_dir(self) -> Path:
-        return self.data_dir / "scratch"
+    retention_days: float = setting(0.0, "Remove unpinned builds this long after they end. Default: never.")
+    retention_bytes: int = setting(0, "Remove the oldest unpinned builds beyond this much storage. Default: never.")
+    gc_grace_s: float = setting(86400.0, "How long clean-up spares uploads that no build uses.")
+    inspect_timeout_s: float = setting(300.0, "Time limit for reading a model or log.")
+    inspect_memory_bytes: int = setting(12 * GIB, "Memory limit for reading a model or log.")
 
 
 def variable_name(name: str) -> str:

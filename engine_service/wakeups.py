@@ -1,6 +1,11 @@
 """The Celery app and queue names. A message only wakes a worker, which then asks the API for work."""
 
+import re
+from importlib.util import find_spec
+
 from celery import Celery
+
+from engine_service.errors import ServiceError
 
 WAKE_TASK = "engine_service.wake"
 EMBEDDED_BROKER_URL = "memory://"
@@ -19,8 +24,18 @@ def queue_name(target_id: str) -> str:
     return f"engine-service.{target_id}"
 
 
+def require_usable_broker(broker_url: str) -> None:
+    if broker_url == EMBEDDED_BROKER_URL:
+        return
+    if not broker_url.startswith(("redis://", "rediss://", "valkey://", "valkeys://")):
+        hint = "Write it as redis://:PASSWORD@HOST:6379/0, also for Valkey."
+        raise ServiceError("invalid-setting", "ENGINE_SERVICE_BROKER_URL is not a Redis URL.", hint)
+    if find_spec("redis") is None:
+        raise ServiceError("invalid-setting", "The Redis driver is missing.", 'Install it: pip install ".[fleet]"')
+
+
 def create_celery_app(broker_url: str) -> Celery:
-    app = Celery("engine-service", broker=broker_url.replace("valkey", "redis", broker_url.startswith("valkey")))
+    app = Celery("engine-service", broker=re.sub("^valkey", "redis", broker_url))
     app.conf.update(
         task_ignore_result=True,
         task_acks_late=True,

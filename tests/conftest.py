@@ -1,6 +1,9 @@
+from contextlib import closing
+
 import pytest
 from hypothesis import settings
 
+from tests.backends import S3, Postgres
 from tests.servers import Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -8,11 +11,39 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
+def postgres():
+    with closing(Postgres()) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def s3():
+    with closing(S3()) as running, pytest.MonkeyPatch.context() as patch:
+        for name, value in running.environment.items():
+            patch.setenv(name, value)
+        yield running
+
+
+@pytest.fixture(scope="session")
+def shared_servers(tmp_path_factory):
+    """One for each kind of database, started when first needed."""
+    servers = {}
+
+    def get(request, kind):
+        if kind not in servers:
+            url = request.getfixturevalue("postgres").new_database() if kind == "postgresql" else None
+            servers[kind] = Server(tmp_path_factory.mktemp(kind), database_url=url).start()
+        return servers[kind]
+
+    yield get
+    for running in servers.values():
+        running.stop()
+
+
+@pytest.fixture(scope="module")
+def server(request, shared_servers):
     """Shared by many tests, which must not depend on what else it holds."""
-    running = Server(tmp_path_factory.mktemp("server"))
-    yield running.start()
-    running.stop()
+    return shared_servers(request, "sqlite")
 
 
 @pytest.fixture

@@ -6,12 +6,15 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import httpx
 import psutil
 
+from engine_service.builds.service import Service
 from engine_service.client import Client
+from engine_service.settings import Settings
 
 COMMAND = str(Path(sys.executable).with_name("engine-service"))
 
@@ -76,7 +79,7 @@ class Server(Process):
     def start(self):
         """A restart keeps the port."""
         self.launch(f"--port={self.port}")
-        self.url = self.wait_for_output(r"Dashboard and API: (\S+)\n")[1]
+        self.url = self.wait_for_output(r"Dashboard and API: (http://[\w.:]+)[\n\"]")[1]
         self.port = httpx.URL(self.url).port
         self.client = Client(self.url, self.token)
         headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
@@ -86,9 +89,24 @@ class Server(Process):
     def cli(self, *arguments, **options):
         return run_cli(*arguments, url=self.url, token=self.token, **options)
 
+    def stores(self):
+        """Direct access to what the server stores, to look at it or to damage it."""
+        names = ("data_dir", "database_url", "blob_url")
+        return closing(Service(Settings(**{name: self.settings[name] for name in names if self.settings.get(name)})))
+
     def wait_until_building(self, build_id):
         """Until the builder is inside its long compile step."""
         eventually(lambda: "refit engines" in (self.client.get(build_id).phase or ""))
+
+
+class RemoteWorker(Process):
+    def __init__(self, folder, **settings):
+        super().__init__(folder, ["worker", f"--name={folder.name}"], settings)
+
+    def start(self):
+        self.launch()
+        self.wait_for_output("is ready for")
+        return self
 
 
 def has_ended(process):

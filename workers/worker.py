@@ -53,6 +53,7 @@ class Worker:
         """Raises if the server refuses this worker. Without a broker, the worker polls."""
         self._client = WorkerClient(transport, self.id)
         lease_s = self._client.announce(self.announcement).lease_s
+        (self._scratch_dir / "online").touch()
         poll_interval_s = _POLL_WITH_BROKER_S if broker_url else _POLL_WITHOUT_BROKER_S
         threading.Thread(target=self._stay_online, args=(lease_s,), daemon=True).start()
         threading.Thread(target=self._poll, args=(poll_interval_s,), daemon=True).start()
@@ -83,7 +84,8 @@ class Worker:
                 try:
                     if not self._stopped.is_set():
                         lease_s = self._client.announce(self.announcement, timeout_s=lease_s / 3).lease_s
-                except ServiceError as error:
+                        (self._scratch_dir / "online").touch()  # for a container's health check
+                except (ServiceError, OSError) as error:
                     logger.warning("Could not announce this worker: %s", error)
 
     def _poll(self, interval_s: float) -> None:

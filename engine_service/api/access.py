@@ -2,32 +2,96 @@
 
 import hmac
 import ipaddress
+import re
 import secrets
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
 
 from fastapi import Request
 
 from engine_service.builds.service import Service
+from engine_service.builds.tokens import any_token_was_created, find_token
 from engine_service.errors import ServiceError
 
+TOKEN_COOKIE = "engine_service_token"
+PUBLIC = "public"
 
-def is_loopback(host: str | None) -> bool:
+# A worker's token is for worker routes only, and no other token opens those.
+_GRANTS = {"read": {"read"}, "build": {"read", "build"}, "admin": {"read", "build", "admin"}, "worker": {"worker"}}
+_HOST_HEADER = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([A-Za-z0-9.-]+))(?::\d+)?")
+_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
+
+
+def is_loopback(host: str) -> bool:
     try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
         return False
 
 
 @dataclass(frozen=True)
+class Caller:
+    name: str | None
+    """The token's name; None under open access."""
+    role: str
+
+    def may(self, needed: str) -> bool:
+        return needed in _GRANTS[self.role]
+
+
+@dataclass(frozen=True)
 class Access:
     service: Service
+    listens_on_loopback: bool
     local_worker_token: str = field(default_factory=lambda: secrets.token_urlsafe(32), repr=False)
 
-    def authorize(self, request: Request, needed: str) -> None:
-        token = request.headers.get("authorization", "").partition(" ")[2]
-        if needed == "worker" and not hmac.compare_digest(token.encode(), self.local_worker_token.encode()):
-            raise ServiceError("unauthenticated", "This route is for workers.", "Send a worker's token.", status=401)
-        origin = request.headers.get("origin")
-        if not is_loopback(request.url.hostname) or (origin and urlsplit(origin).netloc != request.url.netloc):
-            raise ServiceError("foreign-origin", "Only local callers are served.", "Use localhost.", status=403)
+    def authorize(self, request: Request, needed: str) -> Caller | None:
+        if needed == PUBLIC:
+            require_same_origin(request)
+            return None
+        caller = self._identify(request, accepts_open_access=needed != "worker")
+        if not caller.may(needed):
+            message = f"This needs the role {needed}, and the token {caller.name} has the role {caller.role}."
+            raise ServiceError("forbidden", message, f"Use a token made with --role {needed}.", status=403)
+        return caller
+
+    def _identify(self, request: Request, *, accepts_open_access: bool) -> Caller:
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        token = bearer.strip() if scheme.lower() == "bearer" else ""
+        if hmac.compare_digest(token.encode(), self.local_worker_token.encode()):
+            return Caller("of the local workers", "worker")
+        if not token and (token := request.cookies.get(TOKEN_COOKIE, "")):
+            require_same_origin(request)  # a browser sends the cookie whoever asks it to
+        if token and (found := find_token(self.service, token)):
+            return Caller(found.name, found.role)
+        if accepts_open_access and self.listens_on_loopback and not any_token_was_created(self.service):
+            _require_local_caller(request)
+            return Caller(None, "admin")
+        raise ServiceError(
+            "unauthenticated",
+            "The token is unknown or revoked." if token else "This needs a token.",
+            "Set ENGINE_SERVICE_TOKEN, or send `Authorization: Bearer TOKEN`. "
+            "`engine-service token create NAME --role ROLE`, run beside the database, makes one.",
+            status=401,
+        )
+
+
+def require_same_origin(request: Request) -> None:
+    origin, site = request.headers.get("origin"), request.headers.get("sec-fetch-site")
+    # Browsers set Sec-Fetch-Site themselves, and it survives a proxy that rewrites Host.
+    if origin is not None and site != "same-origin" and origin.partition("://")[2] != request.headers.get("host"):
+        raise _foreign("comes from another site's page")
+
+
+def _require_local_caller(request: Request) -> None:
+    """A foreign Host is what DNS rebinding looks like."""
+    host = _HOST_HEADER.fullmatch(request.headers.get("host", ""))
+    if not (host and is_loopback(host[1] or host[2])):
+        raise _foreign("names a host other than this machine")
+    if any(name in request.headers for name in _PROXY_HEADERS):
+        raise _foreign("came through a proxy")
+    require_same_origin(request)
+
+
+def _foreign(reason: str) -> ServiceError:
+    hint = "Use localhost directly, or create tokens and send one in the Authorization header."
+    return ServiceError("foreign-origin", f"The request {reason}.", hint, status=403)

@@ -9,7 +9,7 @@ from fastapi import FastAPI
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from engine_service.api import build_form, builds, fleet, imports, layers, models, results, work
+from engine_service.api import admin, build_form, builds, fleet, imports, layers, models, operation, results, work
 from engine_service.api.access import Access
 from engine_service.api.error_handlers import install_error_handlers
 
@@ -65,12 +65,10 @@ def create_api(access: Access) -> FastAPI:
         layers.router,
         imports.router,
         *fleet.routers,
+        admin.router,
+        operation.limits,
     ):
         app.include_router(router, prefix=API_PREFIX)
-
-    @app.get("/healthz", tags=["operation"])
-    async def health() -> dict[str, str]:
-        """The process is alive."""
-        return {"status": "ok"}
-
+    app.include_router(operation.probes)
+    app.include_router(operation.monitoring)
     return app

@@ -9,7 +9,7 @@ from starlette.datastructures import FormData, Headers, UploadFile
 from starlette.routing import Match
 from starlette.types import Scope
 
-from engine_service.api.routing import GuardedRoute, ServiceDep, router_for
+from engine_service.api.routing import CallerName, GuardedRoute, ServiceDep, router_for
 from engine_service.builds.upload_and_submit import Uploads, upload_and_submit
 from engine_service.errors import ServiceError
 from engine_service.files import pieces_of
@@ -45,10 +45,12 @@ router = router_for("build", "builds", _FormRoute)
 
 
 @router.post("/builds", include_in_schema=False)
-async def create_build_from_form(service: ServiceDep, request: Request, response: Response) -> Build:
+async def create_build_from_form(
+    service: ServiceDep, request: Request, response: Response, caller: CallerName
+) -> Build:
     async with request.form() as form:
         build_request, uploads = _read_form(form)
-        build = await run_in_threadpool(upload_and_submit, service, build_request, uploads)
+        build = await run_in_threadpool(upload_and_submit, service, build_request, uploads, caller)
     response.status_code = 200 if build.cached else 202
     return build
 

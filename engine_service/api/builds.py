@@ -7,7 +7,7 @@ from fastapi import Depends, Query, Response
 from fastapi.concurrency import run_in_threadpool
 
 from engine_service.api.build_form import FORM_BODY
-from engine_service.api.routing import PageSize, ServiceDep, router_for
+from engine_service.api.routing import CallerName, PageSize, ServiceDep, router_for
 from engine_service.builds import history, preflight, removal, submit
 from engine_service.wire.builds import ACTIVE_STATES, Build, BuildFilter, BuildRequest, BuildState, Check
 from engine_service.wire.common import Page
@@ -39,9 +39,9 @@ def _accepted(build: Build, response: Response) -> Build:
     responses={200: {"model": Build, "description": "From the cache"}},
     openapi_extra=FORM_BODY,
 )
-def create_build(service: ServiceDep, body: BuildRequest, response: Response) -> Build:
+def create_build(service: ServiceDep, body: BuildRequest, response: Response, caller: CallerName) -> Build:
     """Takes JSON, or a form that carries the model itself: `curl -F model=@m.onnx -F trtexec=--fp16`."""
-    return _accepted(submit.submit_build(service, body), response)
+    return _accepted(submit.submit_build(service, body, caller), response)
 
 
 @writing.post("/checks")
@@ -85,11 +85,22 @@ def cancel_build(service: ServiceDep, build_id: str) -> Build:
 @writing.post(
     "/builds/{build_id}/retry", status_code=202, responses={200: {"model": Build, "description": "From the cache"}}
 )
-def retry_build(service: ServiceDep, build_id: str, response: Response) -> Build:
+def retry_build(service: ServiceDep, build_id: str, response: Response, caller: CallerName) -> Build:
     """Answers with a new build."""
-    return _accepted(submit.retry_build(service, build_id), response)
+    return _accepted(submit.retry_build(service, build_id, caller), response)
 
 
 @writing.delete("/builds/{build_id}", status_code=204)
 def delete_build(service: ServiceDep, build_id: str) -> None:
     removal.delete_build(service, build_id)
+
+
+@writing.put("/builds/{build_id}/pin")
+def pin_build(service: ServiceDep, build_id: str) -> Build:
+    """Keeps it from retention and deletion."""
+    return removal.set_pinned(service, build_id, pinned=True)
+
+
+@writing.delete("/builds/{build_id}/pin")
+def unpin_build(service: ServiceDep, build_id: str) -> Build:
+    return removal.set_pinned(service, build_id, pinned=False)

@@ -9,6 +9,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.routing import APIRoute
 from starlette.types import Message
 
+from engine_service.api.access import PUBLIC
 from engine_service.builds.service import Service
 from engine_service.errors import ServiceError
 from engine_service.settings import limit_exceeded
@@ -38,7 +39,7 @@ class GuardedRoute(APIRoute):
             request.state.caller = await run_in_threadpool(request.app.state.access.authorize, request, self.role)
             if "\x00" in request.scope["path"] or b"%00" in request.scope["query_string"]:
                 raise ServiceError("invalid-request", "The URL holds a NUL character.", "Remove it.")
-            return await handler(_bounded(request, is_json=self.body_field is not None))
+            return await handler(_bounded(request, is_json=self.body_field is not None or self.role == PUBLIC))
 
         return guarded
 
@@ -80,6 +81,14 @@ async def _service(request: Request) -> Service:
 
 
 ServiceDep = Annotated[Service, Depends(_service)]
+
+
+async def _caller_name(request: Request) -> str | None:
+    name: str | None = request.state.caller.name
+    return name
+
+
+CallerName = Annotated[str | None, Depends(_caller_name)]
 
 
 async def _raw_body(request: Request) -> Iterator[bytes]:

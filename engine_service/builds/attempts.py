@@ -1,6 +1,5 @@
 """A worker's attempt, from the claim to the report. Every step needs the attempt's token."""
 
-import hashlib
 import hmac
 import secrets
 from collections.abc import Iterable
@@ -10,11 +9,13 @@ from dataclasses import dataclass
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from engine_service.builds import metrics
 from engine_service.builds.models import model_view
 from engine_service.builds.outcomes import store_outcome
 from engine_service.builds.records import lock_job, not_found, stored_file
 from engine_service.builds.runs import read_own_log
 from engine_service.builds.service import Service
+from engine_service.builds.tokens import token_sha256
 from engine_service.builds.transitions import close_attempt, drop_outputs, move_job, take_back
 from engine_service.errors import ServiceError
 from engine_service.options.build_options import FILE_OPTIONS, BuildOptions
@@ -29,10 +30,6 @@ from engine_service.wire.work import Assignment, AttemptReport, Heartbeat, Heart
 class AttemptKey:
     attempt_id: str
     token: str
-
-
-def token_sha256(token: str) -> str:
-    return hashlib.sha256(token.encode()).hexdigest()
 
 
 def claim(service: Service, worker_id: str) -> Assignment | None:
@@ -65,6 +62,8 @@ def _start_attempt(service: Service, session: Session, job: JobRow, worker: Work
         log_id=log.id,
         started_at=at,
     )
+    if not job.attempts:
+        metrics.queue_wait_s.labels(job.target_id).observe(at - job.created_at)
     job.attempts.append(attempt)
     job.attempt_id, job.log_id, job.lease_expires_at = attempt.id, log.id, at + service.settings.lease_s
     move_job(session, job, "running", f"attempt {attempt.number} on {worker.name}")
@@ -181,7 +180,7 @@ def finish(service: Service, key: AttemptKey, report: AttemptReport) -> None:
             take_back(session, job, report.outcome)
         else:
             _require_whole_result(job, report, log_size_bytes)
-            close_attempt(session, attempt, report.outcome)
+            close_attempt(session, job, attempt, report.outcome)
             job.report = report.model_dump(mode="json")
             job.build_time_s = now(session) - attempt.started_at
             error = store_outcome(session, job, records)

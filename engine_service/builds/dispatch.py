@@ -23,6 +23,7 @@ class Dispatcher:
         self._broker_url = broker_url
         self._database = database
         self._nudged = threading.Event()
+        self.is_failing = False
 
     def nudge(self) -> None:
         self._nudged.set()
@@ -32,16 +33,19 @@ class Dispatcher:
         while not stopping.is_set():
             self._nudged.clear()
             try:
-                if queued := self._queued_by_target():
-                    with app.connection_for_write() as connection:
-                        connection.ensure_connection(max_retries=0)
-                        for target_id, count in queued.items():
-                            queue = queue_name(target_id)
-                            depth = connection.default_channel.queue_declare(queue, auto_delete=False).message_count
-                            for _ in range(min(count, _MOST_WAKEUPS) - depth):
-                                app.send_task(WAKE_TASK, queue=queue, connection=connection, retry=False)
+                queued = self._queued_by_target()
+                with app.connection_for_write() as connection:
+                    connection.ensure_connection(max_retries=0)
+                    for target_id, count in queued.items():
+                        queue = queue_name(target_id)
+                        depth = connection.default_channel.queue_declare(queue, auto_delete=False).message_count
+                        for _ in range(min(count, _MOST_WAKEUPS) - depth):
+                            app.send_task(WAKE_TASK, queue=queue, connection=connection, retry=False)
+                self.is_failing = False
             except Exception as error:  # noqa: BLE001 - the jobs are safe in the database, and the next round retries
-                logger.warning("Could not publish wake-ups: %s", error)
+                if not self.is_failing:
+                    logger.warning("Cannot publish wake-ups: %s", error)
+                self.is_failing = True
             self._nudged.wait(_TOP_UP_INTERVAL_S)
 
     def _queued_by_target(self) -> dict[str, int]:

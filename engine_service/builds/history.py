@@ -104,6 +104,8 @@ def _build_view(build: BuildRow, online_targets: Collection[str]) -> Build:
             "state": build.state,
             "cached": build.cached,
             "shared": build.shared,
+            "pinned": build.pinned,
+            "submitted_by": build.submitted_by,
             "imported": job.model is None,
             "model": job.model,
             "options": options,

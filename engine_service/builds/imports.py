@@ -30,7 +30,7 @@ IMPORTING = "importing"
 
 
 def import_log(service: Service, content: Iterable[bytes], name: str, labels: dict[str, str]) -> BuildList:
-    with tempfile.TemporaryDirectory(dir=service.settings.scratch_dir) as folder:
+    with tempfile.TemporaryDirectory(dir=service.scratch_dir) as folder:
         original_path, text_path = Path(folder, "original"), Path(folder, "text")
         write_pieces(original_path, content)
         records = parse_in_child(service, original_path, text_path=text_path)
@@ -122,7 +122,7 @@ def _reparse_import(service: Service, log_id: int) -> None:
     """Runs are matched by position. A run that only the newer parser finds is added; a deleted one stays deleted."""
     with service.database.read() as session:
         original_sha256 = session.get_one(LogRow, log_id).original_sha256
-    with tempfile.TemporaryDirectory(dir=service.settings.scratch_dir) as folder:
+    with tempfile.TemporaryDirectory(dir=service.scratch_dir) as folder:
         path = Path(folder, "log")
         write_pieces(path, service.blobs.read(original_sha256) if original_sha256 else service.logs.read(log_id))
         records = parse_in_child(service, path)

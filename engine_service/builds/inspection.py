@@ -22,11 +22,11 @@ _child_slots = threading.BoundedSemaphore(max(os.cpu_count() or 1, 4))
 @contextmanager
 def limited_child(service: Service, subject: str) -> Iterator[ChildContext]:
     settings = service.settings
-    with _child_slots, tempfile.TemporaryFile(dir=settings.scratch_dir) as output:
+    with _child_slots, tempfile.TemporaryFile(dir=service.scratch_dir) as output:
         deadline = time.monotonic() + settings.inspect_timeout_s
         try:
             yield ChildContext(
-                settings.scratch_dir, output, settings.inspect_memory_bytes, lambda: time.monotonic() > deadline
+                service.scratch_dir, output, settings.inspect_memory_bytes, lambda: time.monotonic() > deadline
             )
         except ChildDied as died:
             if died.child_exit.stopped or died.child_exit.over_memory:

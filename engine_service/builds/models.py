@@ -1,5 +1,6 @@
 """Stores and finds models."""
 
+import contextlib
 import hashlib
 import json
 import tempfile
@@ -7,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from sqlalchemy import exists, select
+from sqlalchemy import ColumnElement, exists, select, update
 from sqlalchemy.orm import Session, undefer
 
 from engine_service.builds.files import hold_file, upload_file
@@ -26,9 +27,11 @@ from engine_service.store.tables import BlobRow, Document, JobRow, ModelFileRow,
 from engine_service.wire.common import Page
 from engine_service.wire.models import Model
 
+_TOUCH_INTERVAL_S = 10
+
 
 def upload_model(service: Service, content: Iterable[bytes], name: str, expected_sha256: str | None = None) -> Model:
-    with tempfile.TemporaryDirectory(dir=service.settings.scratch_dir) as folder:
+    with tempfile.TemporaryDirectory(dir=service.scratch_dir) as folder:
         path = Path(folder, "upload")
         sha256 = write_pieces(path, content)
         require_sha256(sha256, expected_sha256)
@@ -47,10 +50,8 @@ def _store_archive(service: Service, path: Path, name: str) -> Model:
 
 
 def _store_onnx(service: Service, path: Path, sha256: str, name: str) -> Model:
-    with service.database.read() as session:
-        known = session.get(ModelRow, sha256)
-        if known is not None and _is_whole(session, known):
-            return model_view(known)
+    with contextlib.suppress(ServiceError):
+        return get_model(service, sha256)
     outline_path = path.with_name("outline")
     request = DescribeRequest(model_path=path, outline_path=outline_path)
     with ThreadPoolExecutor(1) as pool:
@@ -120,8 +121,14 @@ def _is_whole(session: Session, model: ModelRow) -> bool:
 
 
 def get_model(service: Service, model_id: str) -> Model:
+    """Also restarts its grace period, since a client that finds it here will skip the upload and build it."""
     with service.database.read() as session:
-        return model_view(find_model(session, model_id))
+        row, at = find_model(session, model_id), now(session)
+        model = model_view(row)
+    if at - row.touched_at > _TOUCH_INTERVAL_S:
+        with service.database.write() as session:
+            session.execute(update(ModelRow).filter_by(id=model_id).values(touched_at=at))
+    return model
 
 
 def list_models(service: Service, cursor: str | None, limit: int) -> Page[Model]:
@@ -134,12 +141,23 @@ def list_models(service: Service, cursor: str | None, limit: int) -> Page[Model]
 def delete_model(service: Service, model_id: str) -> None:
     with service.transaction() as session:
         model = session.get(ModelRow, model_id, with_for_update=True) or find_model(session, model_id)
-        if session.scalar(select(exists().where(JobRow.model_id == model_id))):
+        if _is_used(session, model):
             raise ServiceError("in-use", "Builds still refer to this model.", "Delete its builds first.", status=409)
-        remove_model(session, model)
+        _remove(session, model)
 
 
-def remove_model(session: Session, model: ModelRow) -> None:
+def remove_unused_models(session: Session, *conditions: ColumnElement[bool]) -> None:
+    """Uses are counted after the lock is had, since a submission holds it while it adds one."""
+    for model in session.scalars(select(ModelRow).where(*conditions).with_for_update()).all():
+        if not _is_used(session, model):
+            _remove(session, model)
+
+
+def _is_used(session: Session, model: ModelRow) -> bool:
+    return bool(session.scalar(select(exists().where(JobRow.model_id == model.id))))
+
+
+def _remove(session: Session, model: ModelRow) -> None:
     for sha256 in (model.onnx_sha256, model.outline_sha256, *(file.sha256 for file in model.files)):
         release_blob(session, sha256)
     session.delete(model)

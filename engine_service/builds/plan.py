@@ -13,6 +13,7 @@ from engine_service.options.routing import choose_target
 from engine_service.options.targets import Target
 from engine_service.options.trtexec import parse_flags
 from engine_service.options.trtexec_flags import UPLOADED_FILES
+from engine_service.settings import limit_exceeded
 from engine_service.wire.builds import BuildRequest
 from engine_service.wire.models import Model
 
@@ -27,6 +28,11 @@ class Plan:
 
 
 def plan_build(service: Service, request: BuildRequest) -> Plan:
+    if (
+        len(request.trtexec) + len(request.options.model_dump_json(exclude_defaults=True))
+        > service.settings.max_options_bytes
+    ):
+        raise limit_exceeded("The size of the options", "max_options_bytes", service.settings.max_options_bytes)
     options, notes = read_options(request.options, request.trtexec)
     with service.database.read() as session:
         model = model_view(find_model(session, request.model))

@@ -85,7 +85,7 @@ def with_preflight(service: Service, plan: Plan) -> Plan:
 
 
 def _run(service: Service, plan: Plan, outline_sha256: str) -> Preflight:
-    with tempfile.TemporaryDirectory(dir=service.settings.scratch_dir) as folder:
+    with tempfile.TemporaryDirectory(dir=service.scratch_dir) as folder:
         request = PreflightRequest(
             outline_path=service.blobs.save_to(outline_sha256, Path(folder, "outline")),
             file_sizes_bytes={location: file.size_bytes for location, file in plan.model.files.items()},

@@ -8,6 +8,7 @@ from dataclasses import asdict
 
 from sqlalchemy import ColumnElement, select
 
+from engine_service.builds.clean_up import apply_retention_hourly
 from engine_service.builds.records import lock_build
 from engine_service.builds.service import Service
 from engine_service.builds.transitions import change_state, follow_requesters, take_back
@@ -88,5 +89,5 @@ def seal_finished_logs(service: Service, stopping: threading.Event) -> None:
 
 def start_background_work(service: Service, stopping: threading.Event) -> None:
     threading.Thread(target=service.dispatcher.run, args=(stopping,), name="dispatcher", daemon=True).start()
-    for loop in (watch_leases, seal_finished_logs):
+    for loop in (watch_leases, seal_finished_logs, apply_retention_hourly):
         threading.Thread(target=loop, args=(service, stopping), name=loop.__name__, daemon=True).start()

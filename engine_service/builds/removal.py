@@ -29,7 +29,15 @@ def delete_build(service: Service, build_id: str) -> None:
         build = lock_build(session, build_id)
         if build.state in ACTIVE_STATES:
             raise ServiceError("wrong-state", f"The build is {build.state}.", "Cancel it first.", status=409)
+        if build.pinned:
+            raise ServiceError("wrong-state", "The build is pinned.", "Unpin it first.", status=409)
         remove_build(session, build)
+
+
+def set_pinned(service: Service, build_id: str, *, pinned: bool) -> Build:
+    with service.transaction() as session:
+        lock_build(session, build_id).pinned = pinned
+    return get_build(service, build_id)
 
 
 def remove_build(session: Session, build: BuildRow) -> None:

@@ -63,7 +63,7 @@ def read_own_log(service: Service, job_id: int, log_id: int, *, succeeded: bool)
     with service.database.read() as session:
         size_bytes = session.get_one(LogRow, log_id).size_bytes
         inspected = session.get(JobFileRow, (job_id, "layer-info"))
-    with tempfile.TemporaryDirectory(dir=service.settings.scratch_dir) as folder:
+    with tempfile.TemporaryDirectory(dir=service.scratch_dir) as folder:
         try:
             layer_info_path = service.blobs.save_to(inspected.sha256, Path(folder, "layers")) if inspected else None
             if size_bytes <= _LARGEST_LOG_READ_IN_PLACE_BYTES:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from sqlalchemy.orm import Session
 
@@ -16,10 +17,10 @@ _RELEASED_BLOBS = "released_blobs"
 
 
 class Service:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, scratch_dir: Path | None = None) -> None:
         self.settings = settings
         settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        settings.scratch_dir.mkdir(exist_ok=True)
+        self.scratch_dir = scratch_dir or settings.data_dir
         self.database, chunks = open_stores(settings)
         self.blobs = BlobStore(self.database, chunks)
         self.logs = LogStore(self.database, self.blobs)

@@ -3,9 +3,10 @@
 import secrets
 from dataclasses import asdict
 
-from sqlalchemy import select
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
+from engine_service.builds import metrics
 from engine_service.builds.cache_key import cache_key
 from engine_service.builds.files import hold_file
 from engine_service.builds.history import get_build
@@ -20,11 +21,11 @@ from engine_service.errors import ServiceError
 from engine_service.options.build_options import FILE_OPTIONS
 from engine_service.settings import limit_exceeded
 from engine_service.store.database import now
-from engine_service.store.tables import BlobRow, BuildRow, JobFileRow, JobRow, LabelRow, ModelRow
+from engine_service.store.tables import BlobRow, BuildRow, JobFileRow, JobRow, LabelRow, ModelRow, TokenRow
 from engine_service.wire.builds import ACTIVE_STATES, Build, BuildRequest
 
 
-def submit_build(service: Service, request: BuildRequest) -> Build:
+def submit_build(service: Service, request: BuildRequest, submitted_by: str | None = None) -> Build:
     settings = service.settings
     timeout_s = request.timeout_s or min(settings.default_timeout_s, settings.max_timeout_s)
     if timeout_s > settings.max_timeout_s:
@@ -36,10 +37,12 @@ def submit_build(service: Service, request: BuildRequest) -> Build:
         model = session.get(ModelRow, plan.model.id, with_for_update={"key_share": True})
         (model or find_model(session, plan.model.id)).touched_at = now(session)
         existing = _reusable_job(session, key, plan.options.timing_cache) if request.cache else None
+        if existing is None or existing.state != "succeeded":
+            _require_room_in_queue(service, session, submitted_by)
         job = existing or _new_job(session, plan, key, joinable=request.cache)
         build = new_build(session, job, request.name or plan.model.name, request.labels)
         build.request = request.model_dump(mode="json", exclude_defaults=True)
-        build.priority, build.timeout_s = request.priority, timeout_s
+        build.priority, build.timeout_s, build.submitted_by = request.priority, timeout_s, submitted_by
         build.findings = [asdict(finding) for finding in plan.findings]
         build.cached = job.state == "succeeded"
         build.shared = existing is not None and not build.cached
@@ -47,11 +50,22 @@ def submit_build(service: Service, request: BuildRequest) -> Build:
         change_state(session, build, job.state, detail)
         if not build.cached:
             follow_requesters(session, job)
+    metrics.requests.labels(plan.target.id, "cached" if build.cached else "shared" if build.shared else "new").inc()
     service.dispatcher.nudge()
     return get_build(service, build.id)
 
 
-def retry_build(service: Service, build_id: str) -> Build:
+def _require_room_in_queue(service: Service, session: Session, submitted_by: str | None) -> None:
+    if submitted_by:  # one token's submissions take turns, so that they cannot pass the limit together
+        session.get(TokenRow, submitted_by, with_for_update=True)
+    queued = select(func.count()).select_from(BuildRow).filter_by(state="queued", submitted_by=submitted_by)
+    if (session.scalar(queued) or 0) >= service.settings.max_queued_builds:
+        raise limit_exceeded(
+            "Your queue of builds", "max_queued_builds", service.settings.max_queued_builds, status=429
+        )
+
+
+def retry_build(service: Service, build_id: str, submitted_by: str | None) -> Build:
     """Sends the request again, to the same target. The result is a new build, since each one ends only once."""
     with service.database.read() as session:
         build = find_build(session, build_id)
@@ -60,7 +74,7 @@ def retry_build(service: Service, build_id: str) -> Build:
         if build.state in ACTIVE_STATES:
             raise ServiceError("wrong-state", f"The build is {build.state}.", "Wait for it, or cancel it.", status=409)
         request = BuildRequest.model_validate(build.request | {"target": build.job.target_id})
-    return submit_build(service, request)
+    return submit_build(service, request, submitted_by)
 
 
 def new_build(session: Session, job: JobRow, name: str, labels: dict[str, str]) -> BuildRow:

@@ -7,6 +7,7 @@ from typing import get_args
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from engine_service.builds import metrics
 from engine_service.builds.service import release_blob
 from engine_service.errors import Evidence, Problem
 from engine_service.store.database import now
@@ -64,14 +65,17 @@ def follow_requesters(session: Session, job: JobRow) -> None:
         job.cancel_requested, job.open_key = True, None
 
 
-def close_attempt(session: Session, attempt: AttemptRow, outcome: AttemptOutcome) -> None:
+def close_attempt(session: Session, job: JobRow, attempt: AttemptRow, outcome: AttemptOutcome) -> None:
     attempt.outcome, attempt.finished_at = outcome, now(session)
+    metrics.attempts.labels(job.target_id, outcome).inc()
+    if outcome == "succeeded":
+        metrics.build_time_s.labels(job.target_id).observe(attempt.finished_at - attempt.started_at)
 
 
 def take_back(session: Session, job: JobRow, outcome: AttemptOutcome) -> None:
     """Ends the running attempt with no result: its worker was `lost`, or `released` the work."""
     attempt = session.get_one(AttemptRow, job.attempt_id)
-    close_attempt(session, attempt, outcome)
+    close_attempt(session, job, attempt, outcome)
     lost = [attempt for attempt in job.attempts if attempt.outcome == "lost"]
     if job.cancel_requested:
         move_job(session, job, "cancelled", "cancelled")

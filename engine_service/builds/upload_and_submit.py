@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from sqlalchemy import exists, select
+from sqlalchemy import select
 
 from engine_service.builds.files import upload_file
-from engine_service.builds.models import add_model_files, remove_model, upload_model
+from engine_service.builds.models import add_model_files, remove_unused_models, upload_model
 from engine_service.builds.service import Service, release_blob
 from engine_service.builds.submit import submit_build
 from engine_service.errors import ServiceError
 from engine_service.options.build_options import validate_options
 from engine_service.store.database import now
-from engine_service.store.tables import BlobRow, JobRow, ModelRow
+from engine_service.store.tables import BlobRow, ModelRow
 from engine_service.wire.builds import Build, BuildRequest
 
 
@@ -23,7 +23,7 @@ class Uploads:
     option_files: dict[str, Iterable[bytes]] = field(default_factory=dict)
 
 
-def upload_and_submit(service: Service, request: BuildRequest, uploads: Uploads) -> Build:
+def upload_and_submit(service: Service, request: BuildRequest, uploads: Uploads, submitted_by: str | None) -> Build:
     """A refusal removes again what this call stored."""
     with service.database.read() as session:
         started_at = now(session)
@@ -40,16 +40,12 @@ def upload_and_submit(service: Service, request: BuildRequest, uploads: Uploads)
         if uploads.external_data:
             model_ids.append(add_model_files(service, model_ids[0], store(uploads.external_data)).id)
         options = validate_options(request.options.non_defaults() | store(uploads.option_files))
-        return submit_build(service, request.model_copy(update={"model": model_ids[-1], "options": options}))
+        return submit_build(
+            service, request.model_copy(update={"model": model_ids[-1], "options": options}), submitted_by
+        )
     except ServiceError:
         with service.transaction() as session:
-            unused = select(ModelRow).where(
-                ModelRow.id.in_(model_ids),
-                ModelRow.created_at >= started_at,
-                ~exists().where(JobRow.model_id == ModelRow.id),
-            )
-            for model in session.scalars(unused.with_for_update()).all():
-                remove_model(session, model)
+            remove_unused_models(session, ModelRow.id.in_(model_ids), ModelRow.created_at >= started_at)
             new_files = select(BlobRow.sha256).where(BlobRow.sha256.in_(file_sha256s), BlobRow.created_at >= started_at)
             for sha256 in session.scalars(new_files):
                 release_blob(session, sha256)

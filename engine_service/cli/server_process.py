@@ -5,7 +5,6 @@ import hashlib
 import logging
 import os
 import secrets
-import shutil
 import signal
 import socket
 import threading
@@ -17,11 +16,12 @@ from pathlib import Path
 
 import uvicorn
 
-from engine_service.api.access import Access
+from engine_service.api.access import Access, is_loopback
 from engine_service.api.app import create_api
 from engine_service.builds.fleet import announce_worker
 from engine_service.builds.reconciler import recover_from_workers, start_background_work
 from engine_service.builds.service import Service
+from engine_service.builds.tokens import register_given_tokens
 from engine_service.cli.local_server import DataFolder, ServerAddress, try_lock
 from engine_service.cli.scratch import scratch_folder
 from engine_service.cli.service_log import start_logging
@@ -29,6 +29,8 @@ from engine_service.client.transport import Transport
 from engine_service.dashboard.pages import add_dashboard
 from engine_service.errors import ServiceError
 from engine_service.settings import Settings
+from engine_service.store.opening import require_matching_stores
+from engine_service.wakeups import require_usable_broker
 from workers.discovery import discover
 from workers.settings import WorkerSettings
 from workers.worker import Worker
@@ -54,6 +56,7 @@ def run_server(
     settings: Settings, worker_settings: WorkerSettings, *, host: str, port: int, worker_count: int, on_demand: bool
 ) -> None:
     start_logging(settings.log_format)
+    require_usable_broker(settings.broker_url)
     folder, stopping = DataFolder(settings.data_dir), threading.Event()
     with ExitStack() as stack:
         owns_folder = stack.enter_context(folder.claim())
@@ -62,16 +65,16 @@ def run_server(
             message = f"A server is already running on {settings.data_dir}{where}."
             raise ServiceError("already-running", message, "Use that one, stop it, or choose another --data-dir.")
         listener = stack.enter_context(_listen(host, port))
-        if owns_folder and not settings.database_url:
-            shutil.rmtree(settings.scratch_dir, ignore_errors=True)  # what a killed server left
         work_dir = stack.enter_context(scratch_folder(settings.data_dir / "work"))
         # A folder's server keeps its workers' ids over a restart, and so knows which attempts died with it.
         identity = f"{socket.gethostname()}:{settings.data_dir}" if owns_folder else secrets.token_hex()
         with ThreadPoolExecutor(1) as pool:
             finding_workers = pool.submit(_local_workers, worker_count, identity, worker_settings, work_dir)
-            service = Service(settings)
+            service = Service(settings, scratch_dir=work_dir)
             stack.callback(service.close)
-            access = Access(service)
+            require_matching_stores(service.database, service.blobs.chunks)
+            register_given_tokens(service)
+            access = Access(service, is_loopback(listener.getsockname()[0]))
             app = create_api(access)
             add_dashboard(app)
             workers = finding_workers.result()

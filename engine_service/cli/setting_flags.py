@@ -14,14 +14,14 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 Chosen = TypeVar("Chosen")
 
 
-def _bytes(text: str) -> int:
+def size_in_bytes(text: str) -> int:
     """The names end in _BYTES, so here a bare number is bytes."""
     return int(text) if str(text).isdigit() else parse_size_bytes(text)
 
 
 def _flag_type(name: str, default: object) -> Any:
     if name.endswith("_bytes"):
-        return _bytes
+        return size_in_bytes
     if isinstance(default, Path):
         return click.Path(file_okay=False, resolve_path=True, path_type=Path)
     if isinstance(default, float):

@@ -16,7 +16,7 @@ from engine_service.cli.setting_flags import read_settings, setting_flags
 from engine_service.client.transport import Transport
 from engine_service.errors import Evidence, ServiceError
 from engine_service.settings import Settings
-from engine_service.wakeups import EMBEDDED_BROKER_URL
+from engine_service.wakeups import EMBEDDED_BROKER_URL, require_usable_broker
 from workers.discovery import discover
 from workers.settings import WorkerSettings
 from workers.worker import Worker
@@ -35,6 +35,7 @@ def worker(url: str, token: str | None, name: str, count: int, **values: Any) ->
     """Join a fleet. SIGTERM lets running builds finish first; Ctrl-C, or a second signal, hands them back."""
     settings, worker_settings = read_settings(Settings, values), read_settings(WorkerSettings, values)
     start_logging(settings.log_format)
+    require_usable_broker(settings.broker_url)
     broker_url = None if settings.broker_url == EMBEDDED_BROKER_URL else settings.broker_url
     with scratch_folder(settings.data_dir / "work") as work_dir:
         host = discover(worker_settings, work_dir)

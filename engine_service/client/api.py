@@ -15,6 +15,8 @@ from engine_service.files import file_sha256, pieces_of
 from engine_service.graph.locations import safe_location
 from engine_service.options.build_options import BuildOptions, validate_options
 from engine_service.options.validation import validated
+from engine_service.settings import limit_exceeded
+from engine_service.wire.admin import CleanUp, CleanUpRequest
 from engine_service.wire.builds import OUTPUT_FILENAMES, Build, BuildFilter, BuildList, BuildRequest, Check, Manifest
 from engine_service.wire.common import Page, StoredFile
 from engine_service.wire.layers import CandidateFilter, LayerFilter
@@ -25,6 +27,7 @@ Item = TypeVar("Item")
 StrPath = str | os.PathLike[str]
 
 DEFAULT_URL = "http://127.0.0.1:8000"
+_LARGEST_UNCHECKED_UPLOAD_BYTES = 256 << 20
 _LONG_POLL_S = 30.0
 _UPDATE_INTERVAL_S = 0.5
 _OUTAGE_PATIENCE_S = 60.0
@@ -68,6 +71,12 @@ class Client:
         return StoredFile.model_validate(self._upload_once("/files", Path(path), {}))
 
     def _upload_once(self, collection: str, path: Path, params: Mapping[str, str]) -> Any:
+        if (
+            size_bytes := path.stat().st_size
+        ) > _LARGEST_UNCHECKED_UPLOAD_BYTES:  # a refusal would come only at the end
+            limit_bytes = self.transport.request("GET", "/limits")["max_upload_bytes"]
+            if size_bytes > limit_bytes:
+                raise limit_exceeded(path.name, "max_upload_bytes", limit_bytes)
         sha256 = file_sha256(path)
         try:
             return self.transport.request("GET", f"{collection}/{sha256}")
@@ -146,6 +155,13 @@ class Client:
 
     def retry(self, build_id: str) -> Build:
         return Build.model_validate(self.transport.request("POST", _path(build_id, "/retry")))
+
+    def pin(self, build_id: str, *, pinned: bool = True) -> Build:
+        return Build.model_validate(self.transport.request("PUT" if pinned else "DELETE", _path(build_id, "/pin")))
+
+    def gc(self, **fields: Any) -> CleanUp:
+        """`fields` are those of `CleanUpRequest`."""
+        return CleanUp.model_validate(self.transport.request("POST", "/gc", validated(CleanUpRequest, fields)))
 
     def delete(self, build_id: str) -> None:
         self.transport.request("DELETE", _path(build_id))

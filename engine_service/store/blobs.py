@@ -154,14 +154,21 @@ class BlobStore:
             self._remove_loose(storage_key)
         return len(storage_keys)
 
+    def _is_loose(self, storage_key: str) -> bool:
+        owner = select(BlobRow.sha256).filter_by(storage_key=storage_key)
+        with self._database.read() as session:
+            if session.scalar(owner):
+                return False
+        with self._database.write() as session:
+            session.get(
+                LooseKeyRow, storage_key, with_for_update=True
+            )  # waits out an adoption whose commit is in doubt
+            return session.scalar(owner) is None
+
     def _remove_loose(self, storage_key: str) -> None:
         try:
-            with self._database.read() as session:
-                if session.get(LooseKeyRow, storage_key) is None:
-                    return
-            with self._database.write() as session:  # waits for an adoption whose commit is still in doubt
-                if session.get(LooseKeyRow, storage_key, with_for_update=True) is None:
-                    return
+            if not self._is_loose(storage_key):
+                return
             self.chunks.delete(storage_key)
             with self._database.write() as session:
                 session.execute(delete(LooseKeyRow).filter_by(storage_key=storage_key))

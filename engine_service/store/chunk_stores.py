@@ -34,6 +34,8 @@ class ChunkStore(Protocol):
 
     def delete(self, storage_key: str) -> None: ...
 
+    def compact(self) -> None: ...
+
     def close(self) -> None: ...
 
 
@@ -62,6 +64,9 @@ class DatabaseChunks:
     def delete(self, storage_key: str) -> None:
         with self._database.write() as session:
             session.execute(delete(BlobChunkRow).filter_by(storage_key=storage_key))
+
+    def compact(self) -> None:
+        self._database.compact()
 
     def close(self) -> None:
         self._database.close()

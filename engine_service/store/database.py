@@ -3,7 +3,7 @@
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from sqlalchemy.orm import Session
 from engine_service.store.tables import Base
 
 _BUSY_TIMEOUT_S = 60
+_PAGES_PER_VACUUM = 1000
 # auto_vacuum only takes effect before WAL mode and the first table.
 _SQLITE_PRAGMAS = (
     "auto_vacuum=INCREMENTAL",
@@ -60,7 +61,8 @@ class Database:
                 pool_pre_ping=True,
                 pool_size=10,
                 max_overflow=10,
-                connect_args={"connect_timeout": 5},
+                # A replica that freezes inside a transaction must not hold its locks for ever.
+                connect_args={"connect_timeout": 5, "options": "-c idle_in_transaction_session_timeout=300s"},
             )
 
     @contextmanager
@@ -80,6 +82,18 @@ class Database:
             if self.is_sqlite:
                 session.execute(text("BEGIN IMMEDIATE"))
             yield session
+
+    def compact(self) -> None:
+        """Hands SQLite's free pages back to the file system, a little at a time. PostgreSQL vacuums by itself."""
+        if not self.is_sqlite:
+            return
+        with closing(self.engine.raw_connection()) as connection:
+            sqlite_connection: Any = connection.driver_connection
+            (free_pages,) = sqlite_connection.execute("PRAGMA freelist_count").fetchone()
+            for _ in range(0, free_pages, _PAGES_PER_VACUUM):
+                with self._one_writer:
+                    sqlite_connection.executescript(f"PRAGMA incremental_vacuum({_PAGES_PER_VACUUM})")
+            sqlite_connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def close(self) -> None:
         self.engine.dispose()

@@ -41,7 +41,7 @@ class BlobRow(Base):
 
     __tablename__ = "blobs"
     sha256: Mapped[str] = mapped_column(primary_key=True)
-    storage_key: Mapped[str]
+    storage_key: Mapped[str] = mapped_column(unique=True)
     size_bytes: Mapped[int]
     chunk_crcs: Mapped[bytes] = mapped_column(deferred=True)
     damaged: Mapped[bool] = mapped_column(default=False)
@@ -210,6 +210,8 @@ class BuildRow(Base):
     name: Mapped[str]
     state: Mapped[str]
     cached: Mapped[bool] = mapped_column(default=False)
+    pinned: Mapped[bool] = mapped_column(default=False)
+    submitted_by: Mapped[str | None]
     shared: Mapped[bool] = mapped_column(default=False)
     request: Mapped[Document | None] = mapped_column(deferred=True)
     """As it was sent, for a retry."""

@@ -161,6 +161,9 @@ class Build(BaseModel):
     shared: bool
     """It joined work that an identical request had started."""
     imported: bool
+    pinned: bool
+    submitted_by: str | None
+    """The token's name."""
     model: ModelRef | None
     options: BuildOptions | None
     target: Target | None

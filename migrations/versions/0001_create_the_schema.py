@@ -25,6 +25,7 @@ def upgrade() -> None:
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.Column("touched_at", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("sha256", name=op.f("pk_blobs")),
+        sa.UniqueConstraint("storage_key", name=op.f("uq_blobs_storage_key")),
     )
     op.create_table(
         "loose_keys",
@@ -178,6 +179,8 @@ def upgrade() -> None:
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("state", sa.Text(), nullable=False),
         sa.Column("cached", sa.Boolean(), nullable=False),
+        sa.Column("pinned", sa.Boolean(), nullable=False),
+        sa.Column("submitted_by", sa.Text(), nullable=True),
         sa.Column("shared", sa.Boolean(), nullable=False),
         sa.Column("request", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("priority", sa.BigInteger(), nullable=False),

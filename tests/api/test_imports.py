@@ -8,8 +8,6 @@ import json
 import pytest
 from sqlalchemy import delete, update
 
-from engine_service.builds.service import Service
-from engine_service.settings import Settings
 from engine_service.store.tables import JobRow, LayerRow
 from tests import models
 from tests.servers import refusal, run_cli
@@ -129,11 +127,9 @@ def test_reparse_makes_everything_again_from_the_stored_logs(start_server, tmp_p
     server = start_server()
     builds = [server.client.build(models.small(tmp_path)), *server.client.import_log(io.BytesIO(TWO_RUNS.encode()))]
     before = [list(server.client.layers(build.id)) for build in builds]
-    service = Service(Settings(data_dir=server.settings["data_dir"]))
-    with service.database.write() as session:  # what a weaker parser would have left
+    with server.stores() as service, service.database.write() as session:  # what a weaker parser would have left
         session.execute(delete(LayerRow))
         session.execute(update(JobRow).values(layer_count=0))
-    service.close()
     assert list(server.client.layers(builds[0].id)) == [] != before[0]
 
     assert len(json.loads(server.cli("reparse", "--all", "--json").stdout)["builds"]) == 3

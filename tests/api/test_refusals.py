@@ -1,30 +1,33 @@
 """Bad input gets a 4xx in the one shape, and leaves nothing behind."""
 
 import socket
-import sqlite3
-from contextlib import closing
 
 import pytest
+from sqlalchemy import inspect, text
 
 from tests import models
 from tests.servers import Server, eventually, refusal
 
 
 @pytest.fixture(scope="module")
-def empty_server(tmp_path_factory):
-    running = Server(tmp_path_factory.mktemp("empty"))
+def empty_server(request, tmp_path_factory, database_kind):
+    url = request.getfixturevalue("postgres").new_database() if database_kind == "postgresql" else None
+    running = Server(tmp_path_factory.mktemp("empty"), database_url=url)
     yield running.start()
     running.stop()
 
 
 def leftovers(server):
-    data_dir = server.settings["data_dir"]
-    found = [str(path) for path in (data_dir / "scratch").rglob("*") if path.is_file()]
-    for filename in ("records.sqlite", "blobs.sqlite"):
-        with closing(sqlite3.connect(data_dir / filename)) as database:
-            tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
-            for table in tables - {"alembic_version", "targets", "workers"}:
-                found += [table] * database.execute(f"SELECT count(*) FROM {table}").fetchone()[0]
+    found = [str(path) for path in server.settings["data_dir"].glob("work/*/tmp*")]
+    with server.stores() as service:
+        for database in (service.database, service.blobs.chunks._database):
+            with database.read() as session:
+                for table in set(inspect(session.connection()).get_table_names()) - {
+                    "alembic_version",
+                    "targets",
+                    "workers",
+                }:
+                    found += [table] * session.scalar(text(f"SELECT count(*) FROM {table}"))
     return found
 
 

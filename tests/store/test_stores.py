@@ -9,22 +9,25 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sqlalchemy import text
+from sqlalchemy import select, text
 
 from engine_service.builds.files import upload_file
 from engine_service.builds.service import Service
 from engine_service.errors import ServiceError
 from engine_service.settings import Settings
-from engine_service.store.chunk_stores import CHUNK_BYTES
-from engine_service.store.tables import Base, LogRow
+from engine_service.store.chunk_stores import CHUNK_BYTES, rechunk
+from engine_service.store.tables import Base, BlobRow, LogRow, LooseKeyRow
 
 CONTENT = random.Random(0).randbytes(2 * CHUNK_BYTES + 12345)
 OFFSETS = st.one_of(st.integers(0, len(CONTENT) + 1), st.sampled_from([CHUNK_BYTES - 1, CHUNK_BYTES, len(CONTENT)]))
 
 
-@pytest.fixture(scope="module")
-def service(tmp_path_factory):
-    opened = Service(Settings(data_dir=tmp_path_factory.mktemp("stores")))
+@pytest.fixture(scope="module", params=["sqlite", "postgresql", "sqlite+folder", "postgresql+s3"])
+def service(request, tmp_path_factory):
+    folder, (database, _, blobs) = tmp_path_factory.mktemp("stores"), request.param.partition("+")
+    database_url = request.getfixturevalue("postgres").new_database() if database == "postgresql" else ""
+    blob_url = request.getfixturevalue("s3").new_bucket() if blobs == "s3" else blobs and str(folder / "blobs")
+    opened = Service(Settings(data_dir=folder, database_url=database_url, blob_url=blob_url))
     yield opened
     opened.close()
 
@@ -81,10 +84,41 @@ def test_a_log_reads_the_same_from_any_offset_before_and_after_sealing(service):
 
 
 def test_a_clean_up_during_an_upload_fails_it_rather_than_storing_a_hole(service):
+    cleared = []
+
     def content():
         yield bytes(CHUNK_BYTES)
+        with service.database.read() as session:
+            cleared.extend(session.scalars(select(LooseKeyRow.storage_key)))
         service.blobs.clear_loose(untouched_since=float("inf"))
         yield b"rest"
 
     with pytest.raises(ServiceError, match="stalled"):
         upload_file(service, content())
+    assert [list(service.blobs.chunks.read(key, range(1, 2))) for key in cleared] == [[]]
+
+
+def test_a_damaged_blob_is_not_served_and_an_upload_mends_it(service):
+    content = CONTENT[::-1]
+    sha256 = upload_file(service, [content]).sha256
+    with service.database.read() as session:
+        key = session.get(BlobRow, sha256).storage_key
+    service.blobs.chunks.delete(key)
+    service.blobs.chunks.write(key, rechunk([content[:-1] + b"?"]))
+    served = []
+    with pytest.raises(ServiceError, match="damaged"):
+        served.extend(service.blobs.read(sha256))
+    assert b"".join(served) == content[: 2 * CHUNK_BYTES]
+    upload_file(service, [content])
+    assert b"".join(service.blobs.read(sha256)) == content
+
+
+def test_an_empty_blob_and_a_source_that_fails(service):
+    assert list(service.blobs.read(upload_file(service, []).sha256)) == []
+
+    def broken():
+        yield CONTENT
+        raise KeyError("the source's own error")
+
+    with pytest.raises(KeyError):
+        upload_file(service, broken())

@@ -1,0 +1,45 @@
+"""Templates, and routes whose refusals are pages."""
+
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+from fastapi import APIRouter, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import RedirectResponse
+from fastapi.templating import Jinja2Templates
+
+from engine_service.api.error_handlers import as_service_error
+from engine_service.api.routing import GuardedRoute, router_for
+from engine_service.errors import ServiceError
+from engine_service.options.sizes import format_size
+
+templates = Jinja2Templates(Path(__file__).with_name("templates"))
+templates.env.filters["size"] = format_size
+templates.env.trim_blocks = templates.env.lstrip_blocks = True
+
+
+def render(request: Request, template: str, status: int = 200, /, **context: Any) -> Response:
+    return templates.TemplateResponse(request, template, context, status)
+
+
+class _PageRoute(GuardedRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handler = super().get_route_handler()
+
+        async def handle(request: Request) -> Response:
+            try:
+                return await handler(request)
+            except (ServiceError, RequestValidationError) as error:
+                refusal = as_service_error(error)
+                if refusal.status == 401:
+                    here = request.url.path + (f"?{request.url.query}" if request.url.query else "")
+                    return RedirectResponse(f"/sign-in?{urlencode({'next': here})}", 303)
+                return render(request, "error.html", refusal.status, error=refusal.problem)
+
+        return handle
+
+
+def page_router(role: str) -> APIRouter:
+    return router_for(role, "pages", _PageRoute)

@@ -1,0 +1,83 @@
+"""Blobs as objects in S3-compatible storage or in a folder."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import obstore
+from obstore.exceptions import BaseError
+from obstore.store import LocalStore, ObjectStore, S3Store
+
+from engine_service.store.chunk_stores import CHUNK_BYTES, rechunk
+
+_PART_BYTES = 16 * CHUNK_BYTES  # S3 takes 10,000 parts, so objects can reach 156 GiB
+
+
+@contextmanager
+def _as_outage() -> Iterator[None]:
+    try:
+        yield
+    except BaseError as error:
+        raise OSError(f"The blob store failed: {error}") from error
+
+
+class ObjectChunks:
+    def __init__(self, url: str) -> None:
+        """S3 takes its endpoint, region and keys from the AWS_* variables."""
+        parts = urlsplit(url)
+        self._folder: Path | None = None
+        self._store: ObjectStore
+        if parts.scheme == "s3":
+            with _as_outage():
+                self._store = S3Store.from_url(
+                    url, retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=20)}
+                )
+        elif parts.scheme in ("", "file"):
+            self._folder = Path(unquote(parts.path) if parts.scheme else url).resolve()
+            self._store = LocalStore(self._folder, mkdir=True)
+        else:
+            raise ValueError(f"{parts.scheme}:// is not supported")
+
+    def write(self, storage_key: str, chunks: Iterable[bytes]) -> None:
+        # obstore would wrap an error of the source, such as a client that hung up, in one of its own.
+        source_errors: list[Exception] = []
+
+        def guarded() -> Iterator[bytes]:
+            try:
+                yield from chunks
+            except Exception as error:  # noqa: BLE001 - raised again below
+                source_errors.append(error)
+
+        with _as_outage():
+            obstore.put(self._store, storage_key, guarded(), chunk_size=_PART_BYTES, max_concurrency=2)
+        if source_errors:
+            raise source_errors[0]
+
+    def read(self, storage_key: str, positions: range) -> Iterator[bytes]:
+        with _as_outage():
+            try:
+                size_bytes = obstore.head(self._store, storage_key)["size"]
+                stop = min(positions.stop * CHUNK_BYTES, size_bytes)
+                # Short requests, since one long response would time out behind a slow client.
+                yield from rechunk(
+                    bytes(
+                        obstore.get_range(self._store, storage_key, start=start, end=min(start + 4 * CHUNK_BYTES, stop))
+                    )
+                    for start in range(positions.start * CHUNK_BYTES, stop, 4 * CHUNK_BYTES)
+                )
+            except FileNotFoundError:
+                return
+
+    def delete(self, storage_key: str) -> None:
+        with _as_outage(), suppress(FileNotFoundError):
+            obstore.delete(self._store, storage_key)
+        for number in (1, 2) if self._folder else ():  # what obstore was writing when its process was killed
+            Path(f"{self._folder}/{storage_key}#{number}").unlink(missing_ok=True)
+
+    def compact(self) -> None:
+        """Deleted objects take no space."""
+
+    def close(self) -> None:
+        """It holds nothing open."""

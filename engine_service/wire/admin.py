@@ -1,0 +1,49 @@
+"""Tokens and clean-up."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from engine_service.wire.common import RequestBody
+
+Role = Literal["read", "build", "worker", "admin"]
+
+
+class TokenRequest(RequestBody):
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.@ -]{0,99}$")]
+    role: Role
+
+
+class Token(BaseModel):
+    name: str
+    role: Role
+    created_at: datetime
+    revoked_at: datetime | None
+
+
+class NewToken(Token):
+    token: str
+    """Shown only now; the server keeps its hash."""
+
+
+class CleanUpRequest(RequestBody):
+    dry_run: bool = False
+    max_age_days: float | None = Field(default=None, gt=0, le=100_000)
+    """Default: the server's retention setting."""
+    max_bytes: int | None = Field(default=None, gt=0, lt=2**63)
+    grace_s: float | None = Field(default=None, ge=0, le=1e9)
+    """How long uploads that no build uses are spared."""
+
+
+class CleanUp(BaseModel):
+    """What was removed, or in a dry run would be."""
+
+    dry_run: bool
+    builds: list[str]
+    models: int
+    blobs: int
+    freed_bytes: int
+    interrupted_uploads: int
+    stored_bytes: int
+    """What remains."""
