@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import httpx
@@ -58,7 +58,12 @@ class Process:
         return eventually(found)
 
     def children(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
+        """Those that run the builder."""
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.Error):
+                found += [child] if any(word.endswith("builder/run.py") for word in child.cmdline()) else []
+        return found
 
     def stop(self, signal_number=signal.SIGINT):
         if self.process is None or self.process.poll() is not None:

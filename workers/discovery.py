@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from engine_service.children.exchange import ChildContext, ChildDied, ask_child
+from engine_service.children.exchange import ChildContext, ChildDied, ask_child, by_command
 from engine_service.files import file_sha256
 from engine_service.options.sizes import GIB
 from engine_service.options.targets import BUILDER_TITLES, Builder, PluginLibrary, Target
@@ -51,7 +51,9 @@ class Installation:
 
 
 def _ask(python: str, device: Device | None, request: dict[str, Any], context: ChildContext) -> dict[str, Any]:
-    return ask_child([python, str(_ENTRY_POINT)], request, context, device.environment if device else None)
+    return ask_child(
+        by_command(python, str(_ENTRY_POINT), environment=device.environment if device else None), request, context
+    )
 
 
 @dataclass

@@ -21,6 +21,7 @@ from engine_service.builds.submit import new_build
 from engine_service.builds.transitions import change_state
 from engine_service.errors import ServiceError
 from engine_service.files import read_pieces, write_pieces
+from engine_service.settings import limit_exceeded
 from engine_service.store.database import now
 from engine_service.store.tables import BuildRow, JobRow, LogRow
 from engine_service.wire.builds import BuildList
@@ -33,6 +34,8 @@ def import_log(service: Service, content: Iterable[bytes], name: str, labels: di
     with tempfile.TemporaryDirectory(dir=service.scratch_dir) as folder:
         original_path, text_path = Path(folder, "original"), Path(folder, "text")
         write_pieces(original_path, content)
+        if original_path.stat().st_size > service.settings.max_log_bytes:
+            raise limit_exceeded("The log", "max_log_bytes", service.settings.max_log_bytes)
         records = parse_in_child(service, original_path, text_path=text_path)
         job_ids: list[int] = []
         try:

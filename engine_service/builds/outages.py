@@ -8,7 +8,7 @@ from sqlalchemy.exc import TimeoutError as PoolTimeout
 from engine_service.errors import ServiceError
 
 OUTAGE_ERRORS = (OSError, OperationalError, InterfaceError, PoolTimeout)
-_FULL_DISK_TEXTS = ("disk is full", "No space left on device")
+_FULL_DISK_TEXTS = ("disk is full", "No space left on device", "Disk quota exceeded", "File too large")
 
 
 def explain_outage(error: BaseException) -> ServiceError | None:

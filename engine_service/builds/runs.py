@@ -16,7 +16,7 @@ from engine_service.builds.inspection import limited_child
 from engine_service.builds.log_records import Record, as_records, own_run
 from engine_service.builds.outages import explain_outage
 from engine_service.builds.service import Service
-from engine_service.children.exchange import ask_child
+from engine_service.children.exchange import ask_child, by_command
 from engine_service.errors import Finding, Problem, ServiceError
 from engine_service.files import write_pieces
 from engine_service.store.tables import CandidateRow, JobFileRow, JobRow, LayerRow, LogRow
@@ -47,7 +47,7 @@ def parse_in_child(
         "max_bytes": service.settings.max_log_bytes,
     }
     with limited_child(service, "log") as context:
-        answer = ask_child([sys.executable, "-m", "engine_service.builds.log_records"], request, context)
+        answer = ask_child(by_command(sys.executable, "-m", "engine_service.builds.log_records"), request, context)
     if "error" in answer:
         raise ServiceError.of(Problem.from_json(answer["error"]))
     return _read_records(records_path)

@@ -2,12 +2,12 @@
 
 import json
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from engine_service.children.supervise import ChildExit, run_child
+from engine_service.children.supervise import Child, ChildExit, start_command, supervise
 
 _LAST_WORDS_BYTES = 2000
 
@@ -34,21 +34,22 @@ class ChildContext:
     should_stop: Callable[[], bool]
 
 
-def ask_child(
-    command: Sequence[str], request: object, context: ChildContext, environment: Mapping[str, str] | None = None
-) -> dict[str, Any]:
-    """The command gets two more arguments: the request's file and the answer's."""
+Starter = Callable[[list[str], Path, IO[bytes]], Child]
+"""Starts a child with these arguments, working folder and output."""
+
+
+def by_command(*command: str, environment: Mapping[str, str] | None = None) -> Starter:
+    return lambda arguments, cwd, output: start_command([*command, *arguments], cwd, output, environment=environment)
+
+
+def ask_child(start: Starter, request: object, context: ChildContext) -> dict[str, Any]:
+    """The child's arguments are the request's file and the answer's."""
     with tempfile.TemporaryDirectory(dir=context.scratch_dir) as folder:
         request_path, answer_path = Path(folder, "request.json"), Path(folder, "answer.json")
         request_path.write_text(json.dumps(request), encoding="utf-8")
-        child_exit = run_child(
-            [*command, str(request_path), str(answer_path)],
-            cwd=Path(folder),  # `python -m` imports from here, so it must hold none of the user's files
-            output=context.output,
-            memory_limit_bytes=context.memory_limit_bytes,
-            should_stop=context.should_stop,
-            environment=environment,
-        )
+        # `python -m` imports from the working folder, so that must hold none of the user's files.
+        child = start([str(request_path), str(answer_path)], Path(folder), context.output)
+        child_exit = supervise(child, context.memory_limit_bytes, context.should_stop)
         if child_exit.status != 0 or not answer_path.exists():
             context.output.seek(max(context.output.seek(0, 2) - _LAST_WORDS_BYTES, 0))
             raise ChildDied(child_exit, context.output.read().decode(errors="replace").splitlines()[-3:])

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Protocol
 
 import psutil
 
@@ -46,39 +46,48 @@ def child_environment() -> dict[str, str]:
     }
 
 
-def run_child(
+class Child(Protocol):
+    pid: int
+
+    def wait(self) -> int: ...
+
+
+def start_command(
     command: Sequence[str],
-    *,
     cwd: Path,
     output: IO[bytes],
-    memory_limit_bytes: int,
-    should_stop: Callable[[], bool],
+    *,
     environment: Mapping[str, str] | None = None,
-) -> ChildExit:
-    """Both streams go to `output`. Memory is watched as resident size, since CUDA cannot bear an address limit."""
-    process = subprocess.Popen(
+    stdin: int = subprocess.DEVNULL,
+) -> Child:
+    return subprocess.Popen(
         [sys.executable, "-I", "-S", str(_LAUNCHER), str(os.getpid()), *command],
         cwd=cwd,
         env={**child_environment(), **(environment or {})},
-        stdin=subprocess.DEVNULL,
+        stdin=stdin,
         stdout=output,
         stderr=subprocess.STDOUT,
         start_new_session=True,  # Ctrl-C is for the parent to handle
     )
-    usage = psutil.Process(process.pid)
-    # Popen.wait(timeout) polls, which would add up to 50 ms to every child.
-    waiter = threading.Thread(target=process.wait, daemon=True)
+
+
+def supervise(child: Child, memory_limit_bytes: int, should_stop: Callable[[], bool]) -> ChildExit:
+    """Memory is watched as resident size, since CUDA cannot bear a limit on addresses."""
+    statuses: list[int] = []
+    # Waiting with a timeout polls, which would add up to 50 ms to every child.
+    waiter = threading.Thread(target=lambda: statuses.append(child.wait()), daemon=True)
     waiter.start()
     stopped = over_memory = False
     try:
         while waiter.is_alive() and not (stopped or over_memory):
             waiter.join(_WATCH_INTERVAL_S)
             with contextlib.suppress(psutil.Error):
-                over_memory = usage.memory_info().rss > memory_limit_bytes
+                over_memory = waiter.is_alive() and psutil.Process(child.pid).memory_info().rss > memory_limit_bytes
             stopped = waiter.is_alive() and should_stop()
     finally:
         if waiter.is_alive():
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            for kill in (os.killpg, os.kill):  # it may not lead a group yet
+                with contextlib.suppress(ProcessLookupError):
+                    kill(child.pid, signal.SIGKILL)
         waiter.join()
-    return ChildExit(process.returncode, stopped, over_memory)
+    return ChildExit(statuses[0], stopped, over_memory)

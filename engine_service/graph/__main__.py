@@ -1,15 +1,14 @@
-"""The child's side of a graph task: `python -m engine_service.graph TASK REQUEST_FILE ANSWER_FILE`."""
+"""The fork server for graph tasks."""
 
 import json
-import sys
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 
+from engine_service.children.fork_server import serve
 from engine_service.errors import ServiceError
 from engine_service.graph import contracts
 
-# Imported on demand: ONNX Runtime, which only some tasks need, is slow to load.
 _TASKS = {
     "UnpackRequest": ("archives", "unpack"),
     "DescribeRequest": ("describe", "describe"),
@@ -19,9 +18,10 @@ _TASKS = {
 }
 
 
-def main(task: str, request_file: str, answer_file: str) -> None:
-    module, function = _TASKS[task]
-    request = getattr(contracts, task).model_validate_json(Path(request_file).read_bytes())
+def run(request_file: str, answer_file: str) -> None:
+    question = json.loads(Path(request_file).read_bytes())
+    module, function = _TASKS[question["task"]]
+    request = getattr(contracts, question["task"]).model_validate(question["request"])
     try:
         result = getattr(import_module(f"engine_service.graph.{module}"), function)(request)
         answer = {"result": result.model_dump(mode="json")}
@@ -31,4 +31,5 @@ def main(task: str, request_file: str, answer_file: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    import_module("engine_service.graph.preflight.run")  # ONNX Runtime is left to each child: it may start threads
+    serve(run)

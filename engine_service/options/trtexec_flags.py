@@ -122,7 +122,6 @@ NO_EFFECT = (
     | _each("explicitBatch minTiming maxBatch explicitPrecision heuristic", "it is obsolete in TensorRT")
     | _each("device", "the worker picks a free device; name a target to choose the GPU model")
     | _each("nativeInstanceNorm ni", "the native InstanceNormalization is already the default here")
-    | _each("ignoreParsedPluginLibs", "only the plugin libraries that the build names are ever embedded")
 )
 
 REFUSED = (
@@ -132,6 +131,7 @@ REFUSED = (
         "it belongs to TensorRT's safety workflow, which this service does not run",
     )
     | _each("setBuildRoute saveAllEngines", "it belongs to trtexec's tuner, which this service does not run")
+    | _each("ignoreParsedPluginLibs", "the parser's own plugin libraries are always kept; leave the flag out")
     | _each("loadEngine", "it loads an engine instead of building one; give the ONNX model")
     | _each("decomposableAttentions", "marking attention layers is not offered here; leave the flag out")
 )

@@ -1,7 +1,7 @@
 """Blobs as objects in S3-compatible storage or in a folder."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -41,19 +41,15 @@ class ObjectChunks:
             raise ValueError(f"{parts.scheme}:// is not supported")
 
     def write(self, storage_key: str, chunks: Iterable[bytes]) -> None:
-        # obstore would wrap an error of the source, such as a client that hung up, in one of its own.
-        source_errors: list[Exception] = []
-
-        def guarded() -> Iterator[bytes]:
-            try:
-                yield from chunks
-            except Exception as error:  # noqa: BLE001 - raised again below
-                source_errors.append(error)
-
-        with _as_outage():
-            obstore.put(self._store, storage_key, guarded(), chunk_size=_PART_BYTES, max_concurrency=2)
-        if source_errors:
-            raise source_errors[0]
+        """If the source fails, the short object is completed all the same: unlike loose parts, it can be deleted."""
+        with (
+            _as_outage(),
+            closing(
+                obstore.open_writer(self._store, storage_key, buffer_size=_PART_BYTES, max_concurrency=2)
+            ) as writer,
+        ):
+            for chunk in chunks:
+                writer.write(chunk)
 
     def read(self, storage_key: str, positions: range) -> Iterator[bytes]:
         with _as_outage():
