@@ -2,7 +2,6 @@
 
 import errno
 import logging
-import tempfile
 import threading
 from functools import partial
 from pathlib import Path
@@ -32,16 +31,12 @@ def run_attempt(
     installation: Installation,
     settings: WorkerSettings,
     models: ModelCache,
-    scratch_dir: Path,
+    work_dir: Path,
     releasing: threading.Event,
 ) -> None:
     memory_limit_bytes = settings.build_memory_bytes or int(psutil.virtual_memory().total * 0.9)
-    with (
-        tempfile.TemporaryDirectory(dir=scratch_dir) as folder,
-        Lease(client, Path(folder), releasing) as lease,
-        lease.log_path.open("a+b", buffering=0) as log,
-    ):
-        children = ChildContext(Path(folder), log, memory_limit_bytes, lambda: lease.stop_reason() is not None)
+    with Lease(client, work_dir, releasing) as lease, lease.log_path.open("a+b", buffering=0) as log:
+        children = ChildContext(work_dir, log, memory_limit_bytes, lambda: lease.stop_reason() is not None)
         bench = Workbench(client, lease, installation, children)
         report = bench.report
         try:

@@ -50,7 +50,7 @@ class Lease:
     @property
     def phase(self) -> str | None:
         try:
-            return self.phase_path.read_text(encoding="utf-8")[:300].replace("\x00", "")
+            return self.phase_path.read_text(encoding="utf-8", errors="replace")[:300].replace("\x00", "")
         except OSError:
             return None
 
@@ -105,6 +105,6 @@ class Lease:
                     self._server_verdict = "stale"
                     return
                 logger.debug("The build goes on, although: %s", error)
-            except (OSError, RuntimeError):
+            except Exception:  # if this thread ended, a sound build would lose its lease
                 if not self._closed.is_set():  # otherwise its files or connection have just been cleared away
-                    raise
+                    logger.exception("The build goes on, although a heartbeat or its log was not sent")

@@ -85,19 +85,19 @@ class Worker:
                     if not self._stopped.is_set():
                         lease_s = self._client.announce(self.announcement, timeout_s=lease_s / 3).lease_s
                         (self._scratch_dir / "online").touch()  # for a container's health check
-                except (ServiceError, OSError) as error:
+                except Exception as error:  # noqa: BLE001 - if this thread ended, the worker would look offline
                     logger.warning("Could not announce this worker: %s", error)
 
     def _poll(self, interval_s: float) -> None:
-        self._work_off_queue()
+        self._work_off_queue("poll")
         while not self._draining.wait(interval_s):
-            self._work_off_queue()
+            self._work_off_queue("poll")
 
     def _consume_wakeups(self, broker_url: str) -> None:
         app = create_celery_app(broker_url)
 
         def wake() -> None:
-            self._work_off_queue()
+            self._work_off_queue("wake-up")
 
         app.task(name=WAKE_TASK, shared=False)(wake)
         app.set_current()  # for this thread only, so that each worker in a process runs its own task
@@ -111,29 +111,34 @@ class Worker:
             without_heartbeat=True,
         ).start()
 
-    def _work_off_queue(self) -> None:
+    def _work_off_queue(self, cause: str) -> None:
         with self._busy:
             while not self._draining.is_set():
                 try:
                     with _device_lock(self._device):
-                        if not self._claim_and_build():
+                        if not self._claim_and_build(cause):
                             return
                 except Timeout:
                     continue
                 except (ServiceError, OSError) as error:
                     logger.warning("%s", error)
                     self._draining.wait(_RETRY_WAIT_S)
+                except Exception:  # if this thread ended, the worker would stay online and never claim again
+                    logger.exception("The worker met a fault of its own")
+                    self._draining.wait(_RETRY_WAIT_S)
 
-    def _claim_and_build(self) -> bool:
-        attempt = self._client.claim()
-        if attempt is not None:
+    def _claim_and_build(self, cause: str) -> bool:
+        # The folder comes first: a worker that cannot make one must not claim, and lose, build after build.
+        with tempfile.TemporaryDirectory(dir=self._scratch_dir) as folder:
+            attempt = self._client.claim()
+            if attempt is None:
+                return False
             attempt_id = attempt.assignment.attempt_id
-            logger.info(
-                "Starting attempt %s", attempt_id, extra={"attempt": attempt_id, "worker": self.announcement.name}
-            )
+            fields = {"attempt": attempt_id, "worker": self.announcement.name}
+            logger.info("Starting attempt %s after a %s", attempt_id, cause, extra=fields)
             installation = self._installations[attempt.assignment.target_id]
-            run_attempt(attempt, installation, self._settings, self._models, self._scratch_dir, self._releasing)
-        return attempt is not None
+            run_attempt(attempt, installation, self._settings, self._models, Path(folder), self._releasing)
+        return True
 
 
 def _device_lock(device: Device | None) -> AbstractContextManager[object]:
