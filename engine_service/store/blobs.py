@@ -21,7 +21,7 @@ from engine_service.store.tables import Base, BlobRow, LooseKeyRow
 
 logger = logging.getLogger(__name__)
 
-_TOUCH_INTERVAL_S = 30
+_TOUCH_INTERVAL_S = 1
 _CRC_BYTES = 4
 
 
@@ -95,11 +95,20 @@ class BlobStore:
             staged.chunk_crcs += _crc(chunk)
             if time.monotonic() - touched_at > _TOUCH_INTERVAL_S:
                 touched_at = time.monotonic()
-                with self._database.write() as session:
-                    ours = and_(LooseKeyRow.storage_key == staged.storage_key, LooseKeyRow.touched_at > 0)
-                    session.execute(update(LooseKeyRow).where(ours).values(touched_at=now(session)))
+                self._keep_listed(staged.storage_key)
             yield chunk
         staged.sha256 = digest.hexdigest()
+
+    def _keep_listed(self, storage_key: str) -> None:
+        """A key that a clean-up took comes back condemned, so that a crash cannot leave later chunks unlisted."""
+        with self._database.write() as session:
+            session.execute(
+                upsert(session, LooseKeyRow)
+                .values(storage_key=storage_key, touched_at=0)
+                .on_conflict_do_update(
+                    index_elements=["storage_key"], set_={"touched_at": now(session)}, where=LooseKeyRow.touched_at > 0
+                )
+            )
 
     def read(self, sha256: str, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
         """Each chunk is checked before any of it is handed out."""
@@ -160,9 +169,8 @@ class BlobStore:
             if session.scalar(owner):
                 return False
         with self._database.write() as session:
-            session.get(
-                LooseKeyRow, storage_key, with_for_update=True
-            )  # waits out an adoption whose commit is in doubt
+            # The lock waits out an adoption whose commit is in doubt.
+            session.get(LooseKeyRow, storage_key, with_for_update=True)
             return session.scalar(owner) is None
 
     def _remove_loose(self, storage_key: str) -> None:
