@@ -1,4 +1,4 @@
-"""PostgreSQL, Redis and an S3 server, started on loopback by the tests."""
+"""PostgreSQL, Redis, an S3 server and a load balancer, started on loopback by the tests."""
 
 import itertools
 import os
@@ -8,6 +8,9 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx
@@ -111,3 +114,62 @@ class S3(_Listener):
         name = f"bucket-{next(self._serials)}"
         httpx.put(f"{self.endpoint}/{name}", trust_env=False, timeout=60).raise_for_status()
         return f"s3://{name}/engines"
+
+
+@dataclass
+class Hold:
+    marker: bytes
+    after_bytes: int
+    reached: threading.Event = field(default_factory=threading.Event)
+    released: threading.Event = field(default_factory=threading.Event)
+
+
+class LoadBalancer:
+    """Passes each connection to the first of `ports` that listens, and can pause one request on its way."""
+
+    def __init__(self, ports):
+        self.ports, self._hold = ports, None
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def hold(self, marker, after_bytes=0):
+        """Pauses the next request whose head holds `marker`, once `after_bytes` of it have passed."""
+        self._hold = Hold(marker, after_bytes)
+        return self._hold
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=self._connect, args=(self._listener.accept()[0],), daemon=True).start()
+
+    def _connect(self, client):
+        with client:
+            for port in self.ports:
+                with suppress(ConnectionError), socket.create_connection(("127.0.0.1", port)) as replica:
+                    for end in (client, replica):
+                        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    answers = threading.Thread(target=self._copy, args=(replica, client), daemon=True)
+                    answers.start()
+                    self._copy(client, replica)
+                    answers.join()
+                    return
+
+    def _copy(self, source, destination):
+        hold, passed_bytes = None, 0
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                if (waiting := self._hold) and waiting.marker in data:
+                    hold, self._hold, passed_bytes = waiting, None, 0
+                if hold and passed_bytes >= hold.after_bytes:
+                    hold.reached.set()
+                    hold.released.wait()
+                destination.sendall(data)
+                passed_bytes += len(data)
+        for end in (source, destination):
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)

@@ -24,7 +24,7 @@ class Fleet:
         tokens = {"token": ADMIN_TOKEN, "admin_token": ADMIN_TOKEN, "worker_token": WORKER_TOKEN}
         stores = {"database_url": self.database_url, "broker_url": self.broker.url}
         folder = self.folder / f"api-{len(self._processes)}"
-        return self._start(Server(folder, workers="0", lease_s=LEASE_S, **tokens | stores | settings))
+        return self._start(Server(folder, **{"workers": "0", "lease_s": LEASE_S} | tokens | stores | settings))
 
     def worker(self, url, **settings):
         folder = self.folder / f"worker-{len(self._processes)}"
