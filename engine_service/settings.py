@@ -35,6 +35,7 @@ class Settings:
     max_json_bytes: int = setting(4 * MIB, "Largest JSON request body.")
     max_options_bytes: int = setting(MIB, "Largest options and flags of one build.")
     max_queued_builds: int = setting(2000, "Most builds that one token may have queued.")
+    max_sweep_builds: int = setting(64, "Most builds in one sweep.")
     max_page_size: int = setting(1000, "Most items in one page of a list.")
     retention_days: float = setting(0.0, "Remove unpinned builds this long after they end. Default: never.")
     retention_bytes: int = setting(0, "Remove the oldest unpinned builds beyond this much storage. Default: never.")

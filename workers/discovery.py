@@ -74,26 +74,34 @@ class Host:
         return slots + ([list(on_cpu.values())] * (at_least - len(slots)) if on_cpu else [])
 
 
+def builder_pythons(setting: str) -> list[str]:
+    """Absolute, since children run in other folders."""
+    return [
+        os.path.abspath(python) if os.sep in python else python
+        for python in (setting or sys.executable).split(os.pathsep)
+    ]
+
+
 def discover(settings: WorkerSettings, scratch_dir: Path) -> Host:
     host = Host()
     libraries = sorted(Path(settings.plugin_dir).resolve().glob("*.so*")) if settings.plugin_dir else []
     if settings.plugin_dir and not libraries:
         host.missing.append(f"Plugins: there is no .so file in {settings.plugin_dir}.")
-    for python in settings.builder_pythons.split(os.pathsep) if settings.builder_pythons else [sys.executable]:
-        _Prober(os.path.abspath(python) if os.sep in python else python, libraries, scratch_dir, host).probe_all()
+    for python in builder_pythons(settings.builder_pythons):
+        Prober(python, libraries, scratch_dir, host).probe_all()
     host.missing = list(dict.fromkeys(host.missing))
     return host
 
 
 @dataclass
-class _Prober:
+class Prober:
     python: str
     libraries: list[Path]
     scratch_dir: Path
     host: Host
 
     def probe_all(self) -> None:
-        devices = [Device.model_validate(item) for item in self._ask("GPUs", None, task="devices").get("devices", [])]
+        devices = [Device.model_validate(item) for item in self.ask("GPUs", None, task="devices").get("devices", [])]
         for device in [*devices] if devices else (None,):
             self._probe("tensorrt", device)
         if self._probe("tensorrt-rtx", None):  # beside a device, its engines can be measured too
@@ -102,12 +110,12 @@ class _Prober:
 
     def _probe(self, builder: Builder, device: Device | None) -> bool:
         title = BUILDER_TITLES[builder]
-        found = self._ask(title, device, task="probe", builder=builder, device=device and device.model_dump())
+        found = self.ask(title, device, task="probe", builder=builder, device=device and device.model_dump())
         if "target" not in found:
             return False
         plugins, paths = {}, {}
         for path in self.libraries:  # each in its own process: one made for another TensorRT may crash
-            answer = self._ask(f"{path.name} for {title}", device, task="probe_plugin", builder=builder, path=str(path))
+            answer = self.ask(f"{path.name} for {title}", device, task="probe_plugin", builder=builder, path=str(path))
             if "operators" in answer:
                 paths[plugin_name(path.name)] = path
                 plugins[plugin_name(path.name)] = PluginLibrary(sha256=file_sha256(path), operators=answer["operators"])
@@ -116,7 +124,7 @@ class _Prober:
         self.host.installations.append(Installation(target, self.python, device, paths))
         return True
 
-    def _ask(self, subject: str, on: Device | None, **request: Any) -> dict[str, Any]:
+    def ask(self, subject: str, on: Device | None, **request: Any) -> dict[str, Any]:
         deadline = time.monotonic() + _PROBE_TIMEOUT_S
         with tempfile.TemporaryFile(dir=self.scratch_dir) as output:
             context = ChildContext(self.scratch_dir, output, 16 * GIB, lambda: time.monotonic() > deadline)

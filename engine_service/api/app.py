@@ -9,7 +9,21 @@ from fastapi import FastAPI
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from engine_service.api import admin, build_form, builds, fleet, imports, layers, models, operation, results, work
+from engine_service.api import (
+    admin,
+    build_form,
+    builds,
+    delivery,
+    fleet,
+    imports,
+    insight,
+    layers,
+    models,
+    operation,
+    results,
+    sweeps,
+    work,
+)
 from engine_service.api.access import Access
 from engine_service.api.error_handlers import install_error_handlers
 
@@ -65,6 +79,9 @@ def create_api(access: Access) -> FastAPI:
         layers.router,
         imports.router,
         *fleet.routers,
+        insight.router,
+        *sweeps.routers,
+        delivery.router,
         admin.router,
         operation.limits,
     ):

@@ -4,12 +4,12 @@ from functools import partial
 from typing import Annotated, Any, Literal
 
 from fastapi import Depends, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
 
 from engine_service.api.downloads import attachment, started
 from engine_service.api.routing import PageSize, ServiceDep, router_for
 from engine_service.buildlog.report import Candidate, Layer, Run
-from engine_service.builds import exports, history, layers
+from engine_service.builds import bundles, exports, layers
 from engine_service.wire.common import Page
 from engine_service.wire.layers import CandidateFilter, LayerFilter
 
@@ -46,9 +46,7 @@ def get_report(service: ServiceDep, build_id: str) -> Run:
 @router.get("/builds/{build_id}/layer-info")
 def get_layer_info(service: ServiceDep, build_id: str) -> Response:
     """The engine inspector's JSON where it ran; otherwise the log's layers in that format."""
-    if inspected := history.get_build(service, build_id).files.get("layer-info"):
-        return StreamingResponse(started(service.blobs.read(inspected.sha256)), media_type="application/json")
-    return JSONResponse(exports.as_layer_info(partial(layers.list_layers, service, build_id, LayerFilter())))
+    return Response(bundles.layer_info(service, build_id), media_type="application/json")
 
 
 def _export(read_page: exports.PageReader, columns: tuple[str, ...], filename: str) -> Response:

@@ -2,20 +2,21 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
-from typing import get_args
+from typing import Any, get_args
 
-from sqlalchemy import ColumnElement, or_, select
+from sqlalchemy import ColumnElement, Select, or_, select
 from sqlalchemy.orm import Session, joinedload, selectinload
 
 from engine_service.builds.fleet import online_workers_by_target
 from engine_service.builds.records import as_time, find_build, read_cursor, stored_file
 from engine_service.builds.service import Service
+from engine_service.builds.waiting import estimated_build_time_s, queue_position
 from engine_service.options.build_options import BuildOptions
 from engine_service.options.reproduce import trtexec_line
 from engine_service.options.targets import Target
 from engine_service.store.tables import BuildRow, Document, JobRow, LabelRow
-from engine_service.wire.builds import Build, BuildFilter, EngineFile
-from engine_service.wire.common import Page
+from engine_service.wire.builds import ACTIVE_STATES, Build, BuildFilter, EngineFile
+from engine_service.wire.common import Page, file_stem
 from engine_service.wire.work import OutputRole
 
 
@@ -29,14 +30,19 @@ def get_state(service: Service, build_id: str) -> str:
         return find_build(session, build_id).state
 
 
-def list_builds(service: Service, wanted: BuildFilter, cursor: str | None, limit: int) -> Page[Build]:
-    """Newest first."""
+def loaded_builds() -> Select[Any]:
+    """Selects builds with all that `build_views` reads."""
     job = joinedload(BuildRow.job)
-    query = select(BuildRow).options(
+    return select(BuildRow).options(
         selectinload(BuildRow.labels),
         selectinload(BuildRow.events),
         *(job.selectinload(part) for part in (JobRow.files, JobRow.attempts, JobRow.model, JobRow.target)),
     )
+
+
+def list_builds(service: Service, wanted: BuildFilter, cursor: str | None, limit: int) -> Page[Build]:
+    """Newest first."""
+    query = loaded_builds()
     if cursor:
         query = query.where(BuildRow.serial < read_cursor(cursor))
     with service.database.read() as session:
@@ -67,15 +73,10 @@ def _conditions(wanted: BuildFilter) -> Iterator[ColumnElement[bool]]:
 def build_views(service: Service, session: Session, builds: Sequence[BuildRow]) -> list[Build]:
     any_queued = any(build.state == "queued" for build in builds)
     online_targets = online_workers_by_target(service, session) if any_queued else ()
-    return [_build_view(build, online_targets) for build in builds]
+    return [_build_view(session, build, online_targets) for build in builds]
 
 
-def file_stem(name: str) -> str:
-    """Safe in a header, a shell and any file system."""
-    return re.sub(r"[^A-Za-z0-9._-]+", "_", re.sub(r"(?i)\.onnx$", "", name)).strip("._-")[:80] or "model"
-
-
-def _build_view(build: BuildRow, online_targets: Collection[str]) -> Build:
+def _build_view(session: Session, build: BuildRow, online_targets: Collection[str]) -> Build:
     job = build.job
     # A build that was cancelled or timed out has no part in what the shared work went on to produce.
     has_result = build.state == job.state and build.error is None and job.finished_at is not None
@@ -117,6 +118,9 @@ def _build_view(build: BuildRow, online_targets: Collection[str]) -> Build:
             "timeout_s": build.timeout_s,
             "phase": job.phase if build.state == "running" else None,
             "waiting": waiting,
+            "queue_position": queue_position(session, job) if build.state == "queued" else None,
+            "estimated_build_time_s": estimated_build_time_s(session, job) if build.state in ACTIVE_STATES else None,
+            "latency_ms": (report.get("measurement") or {}).get("median_ms", headline.get("latency_ms")),
             "error": job.error if has_result else build.error,
             "findings": [*build.findings, *report.get("findings", []), *headline.get("findings", [])],
             "repairs": report.get("repairs", []),

@@ -10,16 +10,18 @@ from typing import Any
 
 from engine_service.buildlog.decoding import decode
 from engine_service.buildlog.reader import read_report
-from engine_service.buildlog.report import Candidate, Run
+from engine_service.buildlog.report import Candidate, Layer, Run
 from engine_service.errors import ServiceError
 from engine_service.files import read_pieces
+from engine_service.findings.difference import run_figures
 from engine_service.findings.explain import explain, explain_own_build
 
 Record = dict[str, Any]
-"""A `run`, without its rows; or a batch of the last run's `layers` or `candidates`."""
+"""A `run`, without its rows; or a batch of the last run's `layers`, `candidates` or tactic `uses`."""
 
 CANDIDATE_FIELDS = [field.name for field in fields(Candidate)]
 _ROWS_PER_RECORD = 1000
+_LONGEST_SEARCHED_NAME = 500  # PostgreSQL cannot index much longer text
 
 
 def own_run(log: Iterable[bytes], succeeded: bool, layer_info_path: Path | None) -> Run:
@@ -48,6 +50,7 @@ def as_records(runs: Iterable[Run]) -> Iterator[Record]:
         yield {
             "run": asdict(replace(run, layers=[], candidates=[])),
             "layer_count": len(run.layers),
+            "latency_ms": run_figures(run, 0)["latency"],
             "cache_hits": sum(candidate.source == "timing-cache" for candidate in run.candidates),
         }
         for start in range(0, len(run.layers), _ROWS_PER_RECORD):
@@ -60,6 +63,35 @@ def as_records(runs: Iterable[Run]) -> Iterator[Record]:
                     for position, candidate in batch
                 ]
             }
+        uses = _tactic_uses(run)
+        for start in range(0, len(uses), _ROWS_PER_RECORD):
+            yield {"uses": uses[start : start + _ROWS_PER_RECORD]}
+
+
+def _tactic_uses(run: Run) -> list[Record]:
+    """One row for each layer and tactic, however often it was timed. The first role found for it stands."""
+    regions = {layer.index for layer in run.layers}
+    entries: list[tuple[str, Layer | Candidate, str]] = [
+        (layer.name, layer, "used") for layer in run.layers if layer.tactic_id or layer.tactic_name
+    ]
+    for candidate in sorted(run.candidates, key=lambda each: (not each.final, each.time_ms is None, each.time_ms)):
+        # A compiler region is listed as one layer, so the kernels inside it are known only as its winning candidates.
+        is_inside = candidate.source == "compiler" and candidate.won and candidate.layer_index in regions
+        role = "used" if candidate.final or is_inside else candidate.skip_reason or "lost"
+        if candidate.tactic_id or candidate.tactic_name:
+            entries.append((candidate.layer_name, candidate, role))
+    uses: dict[tuple[str, str | None], Record] = {}
+    for layer_name, tried, role in sorted(entries, key=lambda entry: entry[2] != "used"):
+        use = {
+            "layer_name": layer_name[:_LONGEST_SEARCHED_NAME],
+            "tactic_id": tried.tactic_id,
+            "tactic_name": tried.tactic_name and tried.tactic_name[:_LONGEST_SEARCHED_NAME],
+            "role": role,
+            "time_ms": tried.time_ms,
+            "requested_bytes": getattr(tried, "requested_bytes", None),
+        }
+        uses.setdefault((layer_name, tried.tactic_id or tried.tactic_name), use)
+    return list(uses.values())
 
 
 def _convert(

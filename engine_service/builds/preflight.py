@@ -8,7 +8,6 @@ from importlib.metadata import version
 from pathlib import Path
 
 from engine_service.builds.files import get_file
-from engine_service.builds.history import file_stem
 from engine_service.builds.inspection import inspect_model
 from engine_service.builds.models import find_model
 from engine_service.builds.plan import Plan, plan_build
@@ -19,6 +18,7 @@ from engine_service.options.reproduce import trtexec_line
 from engine_service.store.database import upsert
 from engine_service.store.tables import ModelRow, PreflightRow
 from engine_service.wire.builds import BuildRequest, Check
+from engine_service.wire.common import file_stem
 
 _RELEASE = version("engine-service")
 _MOST_BLOCKERS_SPELLED_OUT = 50

@@ -19,7 +19,8 @@ from engine_service.builds.service import Service
 from engine_service.children.exchange import ask_child, by_command
 from engine_service.errors import Finding, Problem, ServiceError
 from engine_service.files import write_pieces
-from engine_service.store.tables import CandidateRow, JobFileRow, JobRow, LayerRow, LogRow
+from engine_service.store.database import upsert
+from engine_service.store.tables import CandidateRow, JobFileRow, JobRow, KernelRow, LayerRow, LogRow, TacticUseRow
 
 logger = logging.getLogger(__name__)
 
@@ -94,10 +95,20 @@ def store_record(session: Session, job: JobRow, record: Record) -> None:
         session.connection().execute(insert(LayerRow), rows)
     elif "candidates" in record:
         session.connection().execute(insert(CandidateRow), [row | {"job_id": job.id} for row in record["candidates"]])
+    elif "uses" in record:
+        session.connection().execute(insert(TacticUseRow), [row | {"job_id": job.id} for row in record["uses"]])
+        if names := sorted({row["tactic_name"] for row in record["uses"]} - {None}):
+            session.connection().execute(
+                upsert(session, KernelRow).on_conflict_do_nothing(), [{"name": name} for name in names]
+            )
     else:
         run = job.run = record["run"]
         job.headline = {name: run[name] for name in ("findings", "tensorrt_version", "device", "command_line")}
-        job.headline |= {"cache_hits": record["cache_hits"], "tactics_timed": run["counts"]["tactic_timings"]}
+        job.headline |= {
+            "cache_hits": record["cache_hits"],
+            "latency_ms": record["latency_ms"],
+            "tactics_timed": run["counts"]["tactic_timings"],
+        }
         job.layer_count = record["layer_count"]
-        session.execute(delete(LayerRow).filter_by(job_id=job.id))
-        session.execute(delete(CandidateRow).filter_by(job_id=job.id))
+        for table in (LayerRow, CandidateRow, TacticUseRow):
+            session.execute(delete(table).filter_by(job_id=job.id))

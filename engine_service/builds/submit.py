@@ -55,6 +55,14 @@ def submit_build(service: Service, request: BuildRequest, submitted_by: str | No
     return get_build(service, build.id)
 
 
+def is_cached(service: Service, request: BuildRequest) -> bool:
+    """Raises as submitting it would."""
+    plan = cleared_plan(service, request)
+    with service.database.write() as session:
+        job = _reusable_job(session, cache_key(plan.model.id, plan.options, plan.target), plan.options.timing_cache)
+        return request.cache and job is not None and job.state == "succeeded"
+
+
 def _require_room_in_queue(service: Service, session: Session, submitted_by: str | None) -> None:
     if submitted_by:  # one token's submissions take turns, so that they cannot pass the limit together
         session.get(TokenRow, submitted_by, with_for_update=True)

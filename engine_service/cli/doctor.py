@@ -16,7 +16,7 @@ from engine_service.client import Client, ServiceError
 from engine_service.options.sizes import format_size
 from engine_service.options.targets import Target
 from engine_service.settings import ENVIRONMENT_PREFIX, variable_name
-from workers.discovery import Host, discover
+from workers.discovery import Host, builder_pythons, discover
 from workers.settings import WorkerSettings
 
 _INSTALL_ADVICE = (
@@ -68,8 +68,10 @@ def _self_test(targets: list[Target], settings: WorkerSettings, folder: Path) ->
 
     for name in [name for name in os.environ if name.startswith(ENVIRONMENT_PREFIX)]:
         del os.environ[name]  # so that it cannot reach a fleet's stores
-    absolute = {"builder_pythons": os.pathsep.join(map(_absolute, settings.builder_pythons.split(os.pathsep)))}
-    absolute["plugin_dir"] = _absolute(settings.plugin_dir and os.path.join(".", settings.plugin_dir))
+    absolute = {
+        "builder_pythons": os.pathsep.join(builder_pythons(settings.builder_pythons)),
+        "plugin_dir": settings.plugin_dir and os.path.abspath(settings.plugin_dir),
+    }
     os.environ.update(
         {variable_name(name): str(value) for name, value in (asdict(settings) | absolute).items() if value}
     )
@@ -80,10 +82,6 @@ def _self_test(targets: list[Target], settings: WorkerSettings, folder: Path) ->
             for test, options in _cases(target):
                 result, detail = _try(client, model_path, target, options | common)
                 yield {"target": target.title, "test": test, "result": result, "detail": detail}
-
-
-def _absolute(path: str) -> str:
-    return os.path.abspath(path) if os.sep in path else path
 
 
 def _cases(target: Target) -> Iterator[tuple[str, dict[str, Any]]]:

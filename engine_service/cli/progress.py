@@ -21,7 +21,7 @@ class ProgressDisplay:
 
     def build(self, build: Build) -> None:
         if self._show(f"Build {build.id}", bar_format="{desc} [{elapsed}]{postfix}"):
-            self._bar.set_postfix_str(repr(build.waiting or build.phase or build.state)[1:-1])
+            self._bar.set_postfix_str(repr(build.progress)[1:-1])
         elif build.waiting and not self._said:  # a CI log should show why nothing happens
             self._said = build.waiting
             say(f"Build {build.id} is waiting. {build.waiting}", err=True)

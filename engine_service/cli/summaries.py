@@ -14,7 +14,7 @@ def print_build(build: Build, *, as_json: bool) -> None:
     facts = {
         "Built for": build.built_for,
         "Precision": build.options and build.options.precision_label,
-        "Status": build.waiting or build.phase,
+        "Status": not build.has_ended and build.progress,
         "Labels": ", ".join(f"{key}={value}" for key, value in build.labels.items()),
         "Time saved" if build.cached else "Build time": build.build_time_s and f"{build.build_time_s:.1f} s",
         "Engine": build.engine and f"{format_size(build.engine.size_bytes)}, SHA-256 {build.engine.sha256}",

@@ -1,4 +1,4 @@
-"""The client for people and their programs."""
+"""The client's calls for models, builds and their results."""
 
 import os
 import time
@@ -24,6 +24,7 @@ from engine_service.wire.models import Model, ModelFiles
 from engine_service.wire.work import TargetStatus, Worker
 
 Item = TypeVar("Item")
+_Self = TypeVar("_Self", bound="BuildClient")
 StrPath = str | os.PathLike[str]
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -33,9 +34,7 @@ _UPDATE_INTERVAL_S = 0.5
 _OUTAGE_PATIENCE_S = 60.0
 
 
-class Client:
-    """Every refusal is raised as `ServiceError`. The URL and token default to their `ENGINE_SERVICE_*` variables."""
-
+class BuildClient:
     def __init__(self, url: str | None = None, token: str | None = None, *, progress: Progress | None = None) -> None:
         self.transport = Transport(
             url or os.environ.get("ENGINE_SERVICE_URL") or DEFAULT_URL,
@@ -43,7 +42,7 @@ class Client:
             progress,
         )
 
-    def __enter__(self) -> "Client":
+    def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -103,7 +102,7 @@ class Client:
         return self.wait(self.submit(self.upload_model(path), options, **fields).id)
 
     def get(self, build_id: str, wait_s: float = 0) -> Build:
-        return Build.model_validate(self.transport.request("GET", _path(build_id), params={"wait": wait_s}))
+        return Build.model_validate(self.transport.request("GET", build_path(build_id), params={"wait": wait_s}))
 
     def wait(
         self, build_id: str, timeout_s: float = float("inf"), on_update: Callable[[Build], None] | None = None
@@ -148,32 +147,32 @@ class Client:
 
     def reparse(self, build_id: str) -> list[Build]:
         """Returns every build that shares the log."""
-        return BuildList.model_validate(self.transport.request("POST", _path(build_id, "/reparse"))).builds
+        return BuildList.model_validate(self.transport.request("POST", build_path(build_id, "/reparse"))).builds
 
     def cancel(self, build_id: str) -> Build:
-        return Build.model_validate(self.transport.request("POST", _path(build_id, "/cancel")))
+        return Build.model_validate(self.transport.request("POST", build_path(build_id, "/cancel")))
 
     def retry(self, build_id: str) -> Build:
-        return Build.model_validate(self.transport.request("POST", _path(build_id, "/retry")))
+        return Build.model_validate(self.transport.request("POST", build_path(build_id, "/retry")))
 
     def pin(self, build_id: str, *, pinned: bool = True) -> Build:
-        return Build.model_validate(self.transport.request("PUT" if pinned else "DELETE", _path(build_id, "/pin")))
+        return Build.model_validate(self.transport.request("PUT" if pinned else "DELETE", build_path(build_id, "/pin")))
 
     def gc(self, **fields: Any) -> CleanUp:
         """`fields` are those of `CleanUpRequest`."""
         return CleanUp.model_validate(self.transport.request("POST", "/gc", validated(CleanUpRequest, fields)))
 
     def delete(self, build_id: str) -> None:
-        self.transport.request("DELETE", _path(build_id))
+        self.transport.request("DELETE", build_path(build_id))
 
     def manifest(self, build_id: str) -> Manifest:
-        return Manifest.model_validate(self.transport.request("GET", _path(build_id, "/manifest")))
+        return Manifest.model_validate(self.transport.request("GET", build_path(build_id, "/manifest")))
 
     def download_engine(self, build_id: str, destination: StrPath = ".") -> Path:
         """Verified, and atomic. If the destination is a folder, the engine keeps its own file name there."""
         engine, path = self.manifest(build_id).engine, Path(destination)
         path = path / Path(engine.filename).name if path.is_dir() else path
-        self.transport.download(_path(build_id, "/engine"), engine, path)
+        self.transport.download(build_path(build_id, "/engine"), engine, path)
         return path
 
     def download_file(self, build_id: str, role: str, destination: StrPath) -> Path:
@@ -185,35 +184,35 @@ class Client:
         path = path / OUTPUT_FILENAMES[role] if path.is_dir() else path
         if role == "prepared-model" and "prepared-data" in files:
             self.download_file(build_id, "prepared-data", path.parent)
-        self.transport.download(_path(build_id, f"/files/{segment(role)}"), files[role], path)
+        self.transport.download(build_path(build_id, f"/files/{segment(role)}"), files[role], path)
         return path
 
     def log(
         self, build_id: str, *, offset: int = 0, follow: bool = False, attempt: int | None = None
     ) -> Iterator[bytes]:
         params = {"offset": offset, "follow": follow, "attempt": attempt}
-        with self.transport.stream("GET", _path(build_id, "/log"), params=params, timeout=None) as response:
+        with self.transport.stream("GET", build_path(build_id, "/log"), params=params, timeout=None) as response:
             yield from response.iter_bytes()
 
     def layers(self, build_id: str, **filters: Any) -> Iterator[Layer]:
         """`filters` are the fields of `LayerFilter`."""
-        return self._items(Page[Layer], _path(build_id, "/layers"), validated(LayerFilter, filters).model_dump())
+        return self._items(Page[Layer], build_path(build_id, "/layers"), validated(LayerFilter, filters).model_dump())
 
     def candidates(self, build_id: str, **filters: Any) -> Iterator[Candidate]:
         """`filters` are the fields of `CandidateFilter`."""
         params = validated(CandidateFilter, filters).model_dump()
-        return self._items(Page[Candidate], _path(build_id, "/candidates"), params)
+        return self._items(Page[Candidate], build_path(build_id, "/candidates"), params)
 
     def report(self, build_id: str) -> Run:
         """What the log says, without its layers and candidates."""
-        return TypeAdapter(Run).validate_python(self.transport.request("GET", _path(build_id, "/report")))
+        return TypeAdapter(Run).validate_python(self.transport.request("GET", build_path(build_id, "/report")))
 
     def layer_info(self, build_id: str) -> dict[str, Any]:
         """The layers in the format of TensorRT's engine inspector, as trtexec's --exportLayerInfo writes it."""
-        return dict(self.transport.request("GET", _path(build_id, "/layer-info")))
+        return dict(self.transport.request("GET", build_path(build_id, "/layer-info")))
 
     def export_csv(self, build_id: str, rows: Literal["layers", "candidates"], **filters: Any) -> Iterator[bytes]:
-        with self.transport.stream("GET", _path(build_id, f"/{rows}.csv"), params=filters) as response:
+        with self.transport.stream("GET", build_path(build_id, f"/{rows}.csv"), params=filters) as response:
             yield from response.iter_bytes()
 
     def targets(self) -> list[TargetStatus]:
@@ -236,7 +235,7 @@ def default_name(path: Path) -> str:
     return name.removesuffix(".onnx")[:200] or "model"
 
 
-def _path(build_id: str, suffix: str = "") -> str:
+def build_path(build_id: str, suffix: str = "") -> str:
     return f"/builds/{segment(build_id)}{suffix}"
 
 

@@ -1,9 +1,12 @@
 """What a machine needs in order to load an engine."""
 
 from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
 
 from engine_service.options.build_options import BuildOptions
-from engine_service.options.targets import Target
+from engine_service.options.targets import BUILDER_TITLES, Builder, Target, version_numbers
 
 
 def _dotted(compute_capability: int | None) -> str:
@@ -32,3 +35,90 @@ def describe_requirements(target: Target, options: BuildOptions, compute_capabil
         *((name not in options.embed_plugins, f"Load the plugin library {name} first.") for name in options.plugins),
     ]
     return " ".join([f"TensorRT {version} on {platform}, with {gpu}.", *(text for applies, text in extras if applies)])
+
+
+class Machine(BaseModel):
+    """A runtime and the GPU beside it. What is null is not known, and is not checked."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    builder: Builder | None = None
+    version: Annotated[str, Field(pattern=r"^[0-9]{1,4}(\.[0-9a-z]{1,12}){2,5}$")] | None = None
+    lean: bool = False
+    platform: str | None = None
+    gpu: str | None = None
+    compute_capability: int | None = None
+    multiprocessors: int | None = None
+    dla_cores: int | None = None
+
+    @classmethod
+    def like(cls, target: Target) -> "Machine":
+        return cls(**target.model_dump(include=set(cls.model_fields)))
+
+
+def mismatches(
+    machine: Machine, target: Target, options: BuildOptions, compute_capabilities: Sequence[int]
+) -> list[str]:
+    """Why the machine cannot load an engine, by NVIDIA's rules; empty if it can."""
+    if machine.builder != target.builder:
+        return [f"it is a {BUILDER_TITLES[target.builder]} engine, which no other runtime loads"]
+    if options.dla_standalone:
+        return ["it is a standalone DLA loadable, which TensorRT does not load"]
+    reasons = [
+        _version_mismatch(machine, target, options),
+        _gpu_mismatch(machine, target, options, compute_capabilities),
+    ]
+    platform = "win32-amd64" if options.runtime_platform == "windows_amd64" else target.platform
+    is_portable = target.builder == "tensorrt-rtx" and {platform, machine.platform} <= {"linux-x86_64", "win32-amd64"}
+    if machine.platform not in (None, platform) and not is_portable:
+        reasons.append(f"it is for {platform}, not {machine.platform}")
+    if options.dla_core is not None and machine.dla_cores == 0:
+        reasons.append("it needs a DLA core")
+    return [reason for reason in reasons if reason]
+
+
+def _version_mismatch(machine: Machine, target: Target, options: BuildOptions) -> str | None:
+    if machine.lean and not options.version_compatible:
+        return "the lean runtime loads only version-compatible engines"
+    # Some packages leave out the fourth number.
+    pairs = list(zip(target.version_numbers, version_numbers(machine.version or target.version), strict=False))
+    built, runtime = zip(*pairs, strict=True)
+    if built == runtime:
+        return None
+    reaches = runtime[0] == built[0] or runtime[0] in {8: (9, 10), 9: (10,), 10: (11,)}.get(built[0], ())
+    if options.version_compatible and runtime > built and reaches:
+        return None
+    rule = "or a later one up to the next major release" if options.version_compatible else "exactly"
+    return f"it needs version {target.version} {rule}, not {machine.version}"
+
+
+def _gpu_mismatch(machine: Machine, target: Target, options: BuildOptions, capabilities: Sequence[int]) -> str | None:
+    own = machine.compute_capability
+    if own is None:
+        return None
+    if target.builder == "tensorrt-rtx":
+        wanted, fits = ", ".join(map(_dotted, capabilities)), own in capabilities
+    elif options.hardware_compatibility == "ampere_plus":
+        wanted, fits = "8.0 or later", own >= 80
+    else:
+        wanted, fits = _dotted(target.compute_capability), own == target.compute_capability
+    if not fits:
+        return f"it needs compute capability {wanted}, not {_dotted(own)}"
+    if target.integrated and machine.multiprocessors not in (None, target.multiprocessors):
+        return f"it is for a Jetson with {target.multiprocessors} multiprocessors, not {machine.multiprocessors}"
+    return None
+
+
+def cautions(machine: Machine, target: Target, options: BuildOptions) -> list[str]:
+    """What loads, but not as a matter of course."""
+    is_other_model = target.gpu and machine.gpu not in (None, target.gpu) and options.hardware_compatibility == "none"
+    found = [
+        is_other_model and f"It was tuned on {target.gpu}; NVIDIA advises running it on that model, not {machine.gpu}.",
+        machine.compute_capability is None and "The GPU is not known, so it was not checked.",
+        target.integrated
+        and machine.multiprocessors is None
+        and "The Jetson module is not known, so it was not checked.",
+        options.strip_weights and "Its weights are stripped: refit it before use.",
+        *(f"It needs the plugin library {name}." for name in options.plugins if name not in options.embed_plugins),
+    ]
+    return [caution for caution in found if caution]

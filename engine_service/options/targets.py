@@ -13,6 +13,10 @@ BUILDER_TITLES: dict[Builder, str] = {"tensorrt": "TensorRT", "tensorrt-rtx": "T
 _Word = Annotated[str, Field(max_length=200, pattern=r"^[^\x00-\x1f]*$")]
 
 
+def version_numbers(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", version.partition(".post")[0])[:4])
+
+
 class PluginLibrary(BaseModel):
     sha256: _Word
     operators: list[_Word]
@@ -45,7 +49,7 @@ class Target(BaseModel):
 
     @property
     def version_numbers(self) -> tuple[int, ...]:
-        return tuple(int(part) for part in re.findall(r"\d+", self.version)[:4])
+        return version_numbers(self.version)
 
     @property
     def title(self) -> str:

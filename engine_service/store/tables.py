@@ -286,6 +286,38 @@ class CandidateRow(Base):
     column: Mapped[int | None]
 
 
+class TacticUseRow(Base):
+    """Layers and candidates, reduced to what is searched across builds."""
+
+    __tablename__ = "tactic_uses"
+    __table_args__ = (Index(None, "tactic_name", "role"), Index(None, "tactic_id", "role"))
+    id: Mapped[int] = mapped_column(_Serial, primary_key=True)
+    job_id: Mapped[int] = mapped_column(_owner("jobs.id"), index=True)
+    layer_name: Mapped[str]
+    tactic_id: Mapped[str | None]
+    tactic_name: Mapped[str | None]
+    role: Mapped[str]
+    time_ms: Mapped[float | None]
+    requested_bytes: Mapped[float | None]
+
+
+class KernelRow(Base):
+    """Each kernel name once, so that a search for part of one scans little."""
+
+    __tablename__ = "kernels"
+    name: Mapped[str] = mapped_column(primary_key=True)
+
+
+class SweepRow(Base):
+    __tablename__ = "sweeps"
+    serial: Mapped[int] = mapped_column(_Serial, primary_key=True)
+    id: Mapped[str] = mapped_column(unique=True)
+    name: Mapped[str]
+    cells: Mapped[list[Any]]
+    """Each has its `values`, its `request`, and its latest `build` or `error`."""
+    created_at: Mapped[float]
+
+
 class TokenRow(Base):
     """Revoked tokens stay, since open access must not come back."""
 

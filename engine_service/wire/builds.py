@@ -177,6 +177,12 @@ class Build(BaseModel):
     phase: str | None
     waiting: str | None
     """Why a queued build cannot start."""
+    queue_position: int | None
+    """1 is next."""
+    estimated_build_time_s: float | None
+    """The median of the last five builds of this model for this target; null if there are none."""
+    latency_ms: float | None
+    """Median GPU time, as measured here or as an imported log states it."""
     error: Problem | None
     findings: list[Finding]
     repairs: list[Repair]
@@ -194,6 +200,21 @@ class Build(BaseModel):
     """What the work took when it was done; for a cached build, the time saved."""
     attempts: list[Attempt]
     events: list[StateChange]
+
+    @property
+    def worst_cosine(self) -> float | None:
+        """The engine's where it was run, else the converted graph's. Outputs that are not finite count as -1."""
+        checks = (self.measurement.accuracy if self.measurement else None, self.accuracy)
+        outputs = next((check.outputs for check in checks if check and check.outputs), [])
+        return min((-1.0 if output.cosine is None else output.cosine for output in outputs), default=None)
+
+    @property
+    def progress(self) -> str:
+        queued = self.queue_position and f"number {self.queue_position} in the queue"
+        estimate = (
+            f"; earlier builds took about {self.estimated_build_time_s:.0f} s" if self.estimated_build_time_s else ""
+        )
+        return (self.waiting or self.phase or queued or self.state) + estimate
 
     @property
     def built_for(self) -> str:

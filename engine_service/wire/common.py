@@ -1,5 +1,6 @@
 """Shapes that several resources share."""
 
+import re
 from typing import Annotated, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -29,3 +30,8 @@ class StoredFile(BaseModel):
 
 class ErrorBody(BaseModel):
     error: Problem
+
+
+def file_stem(name: str) -> str:
+    """Safe in a header, a shell and any file system."""
+    return re.sub(r"[^A-Za-z0-9._-]+", "_", re.sub(r"(?i)\.onnx$", "", name)).strip("._-")[:80] or "model"

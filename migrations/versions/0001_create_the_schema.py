@@ -28,10 +28,25 @@ def upgrade() -> None:
         sa.UniqueConstraint("storage_key", name=op.f("uq_blobs_storage_key")),
     )
     op.create_table(
+        "kernels",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("name", name=op.f("pk_kernels")),
+    )
+    op.create_table(
         "loose_keys",
         sa.Column("storage_key", sa.Text(), nullable=False),
         sa.Column("touched_at", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("storage_key", name=op.f("pk_loose_keys")),
+    )
+    op.create_table(
+        "sweeps",
+        sa.Column("serial", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("cells", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("serial", name=op.f("pk_sweeps")),
+        sa.UniqueConstraint("id", name=op.f("uq_sweeps_id")),
     )
     op.create_table(
         "tokens",
@@ -244,6 +259,22 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name=op.f("fk_layers_job_id"), ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("job_id", "position", name=op.f("pk_layers")),
     )
+    op.create_table(
+        "tactic_uses",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("job_id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("layer_name", sa.Text(), nullable=False),
+        sa.Column("tactic_id", sa.Text(), nullable=True),
+        sa.Column("tactic_name", sa.Text(), nullable=True),
+        sa.Column("role", sa.Text(), nullable=False),
+        sa.Column("time_ms", sa.Double(), nullable=True),
+        sa.Column("requested_bytes", sa.Double(), nullable=True),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name=op.f("fk_tactic_uses_job_id"), ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_tactic_uses")),
+    )
+    op.create_index(op.f("ix_tactic_uses_job_id"), "tactic_uses", ["job_id"], unique=False)
+    op.create_index(op.f("ix_tactic_uses_tactic_id_role"), "tactic_uses", ["tactic_id", "role"], unique=False)
+    op.create_index(op.f("ix_tactic_uses_tactic_name_role"), "tactic_uses", ["tactic_name", "role"], unique=False)
     op.create_table(
         "build_events",
         sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),

@@ -17,6 +17,7 @@ _TASKS = {
     "devices": ("cuda", "list_devices"),
     "probe": ("probe", "probe"),
     "probe_plugin": ("probe", "probe_plugin"),
+    "runtimes": ("probe", "list_runtimes"),
     "build": ("build", "build"),
     "merge_caches": ("timing_cache", "merge_caches"),
     "measure": ("measure", "measure"),

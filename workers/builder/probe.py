@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import platform
 import sys
 from importlib import metadata
@@ -56,7 +57,7 @@ def probe(request: dict[str, Any]) -> dict[str, Any]:
     target = {
         "builder": request["builder"],
         "version": dialect.version,
-        "platform": f"{sys.platform}-{platform.machine()}".lower(),
+        "platform": _platform(),
         "dla_cores": dla_cores,
         "strongly_typed_only": dialect.strongly_typed_only,
         "precisions": ["fp32", "tf32"]
@@ -74,6 +75,21 @@ def probe(request: dict[str, Any]) -> dict[str, Any]:
         target.update({name: device[name] for name in ("compute_capability", "multiprocessors", "integrated")})
         target.update(gpu=device["name"], cuda_version=_cuda_version())
     return {"target": target}
+
+
+def list_runtimes(_: dict[str, Any]) -> dict[str, Any]:
+    runtimes = []
+    for builder, module in (*names.MODULES.items(), ("tensorrt", "tensorrt_lean")):
+        try:
+            version = importlib.import_module(module).__version__
+        except ImportError:
+            continue
+        runtimes.append({"builder": builder, "version": version, "lean": "lean" in module, "platform": _platform()})
+    return {"runtimes": runtimes}
+
+
+def _platform() -> str:
+    return f"{sys.platform}-{platform.machine()}".lower()
 
 
 def probe_plugin(request: dict[str, Any]) -> dict[str, Any]:

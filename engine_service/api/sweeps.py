@@ -1,0 +1,49 @@
+"""Routes for sweeps."""
+
+from fastapi import Response
+
+from engine_service.api.routing import CallerName, PageSize, ServiceDep, router_for
+from engine_service.builds import sweeps
+from engine_service.wire.common import Page
+from engine_service.wire.sweeps import RebuildRequest, Sweep, SweepRequest, SweepSummary
+
+reading, writing = router_for("read", "sweeps"), router_for("build", "sweeps")
+routers = (reading, writing)
+
+
+@writing.post("/sweeps", status_code=202, responses={200: {"model": Sweep, "description": "A preview"}})
+def start_sweep(service: ServiceDep, body: SweepRequest, caller: CallerName, response: Response) -> Sweep:
+    response.status_code = 200 if body.preview else 202
+    return sweeps.start_sweep(service, body, caller)
+
+
+@writing.post(
+    "/models/{model_id}/rebuild", status_code=202, responses={200: {"model": Sweep, "description": "A preview"}}
+)
+def rebuild_model(
+    service: ServiceDep, model_id: str, body: RebuildRequest, caller: CallerName, response: Response
+) -> Sweep:
+    """Builds each of the model's engines again for a target, as a sweep."""
+    response.status_code = 200 if body.preview else 202
+    return sweeps.rebuild_model(service, model_id, body, caller)
+
+
+@reading.get("/sweeps")
+def list_sweeps(service: ServiceDep, limit: PageSize, cursor: str | None = None) -> Page[SweepSummary]:
+    return sweeps.list_sweeps(service, cursor, limit)
+
+
+@reading.get("/sweeps/{sweep_id}")
+def get_sweep(service: ServiceDep, sweep_id: str) -> Sweep:
+    return sweeps.get_sweep(service, sweep_id)
+
+
+@writing.post("/sweeps/{sweep_id}/cancel")
+def cancel_sweep(service: ServiceDep, sweep_id: str) -> Sweep:
+    return sweeps.cancel_sweep(service, sweep_id)
+
+
+@writing.post("/sweeps/{sweep_id}/retry")
+def retry_sweep(service: ServiceDep, sweep_id: str, caller: CallerName) -> Sweep:
+    """Submits again each cell that failed, was cancelled or was refused."""
+    return sweeps.retry_sweep(service, sweep_id, caller)

@@ -1,0 +1,192 @@
+"""Expands a matrix into builds, and handles them as one."""
+
+import contextlib
+import itertools
+import math
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from typing import Any
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from engine_service.builds.history import build_views, loaded_builds
+from engine_service.builds.models import get_model
+from engine_service.builds.records import as_time, not_found, read_cursor
+from engine_service.builds.removal import cancel_build
+from engine_service.builds.service import Service
+from engine_service.builds.submit import is_cached, submit_build
+from engine_service.builds.trade_offs import rank
+from engine_service.errors import ServiceError
+from engine_service.options.build_options import BuildOptions
+from engine_service.options.validation import did_you_mean, validated
+from engine_service.settings import limit_exceeded
+from engine_service.store.database import now
+from engine_service.store.tables import BuildRow, Document, JobRow, SweepRow
+from engine_service.wire.builds import BuildRequest
+from engine_service.wire.common import Page
+from engine_service.wire.sweeps import RebuildRequest, Sweep, SweepCell, SweepRequest, SweepSummary
+
+SWEEP_LABEL = "sweep"
+_AXES = {
+    "target",
+    "trtexec",
+    "shapes",
+    *BuildOptions.model_fields,
+    *(name.removesuffix("_bytes") for name in BuildOptions.model_fields),
+}
+# These hold tactics of the old target, which the new one would refuse or could not follow.
+_NOT_CARRIED_OVER = ("pin_tactics", "timing_cache")
+
+
+def start_sweep(service: Service, request: SweepRequest, submitted_by: str | None) -> Sweep:
+    for axis, values in request.matrix.items():
+        if axis not in _AXES or not values:
+            message = (
+                f"The matrix has no values for {axis}."
+                if axis in _AXES
+                else f"{axis} is no option.{did_you_mean(axis, _AXES)}"
+            )
+            raise ServiceError("invalid-options", message, 'Write the matrix as {"precision": ["fp32", "fp16"]}.')
+    _require_within_cap(service, math.prod(map(len, request.matrix.values())))
+    base = request.model_dump(mode="json", exclude_defaults=True, exclude={"matrix", "preview"})
+    combinations = [
+        dict(zip(request.matrix, values, strict=True)) for values in itertools.product(*request.matrix.values())
+    ]
+    cells = [{"values": values, "request": _varied(base, values)} for values in combinations]
+    return _start(service, request.name or get_model(service, request.model).name, cells, submitted_by, request.preview)
+
+
+def _varied(base: Document, values: dict[str, Any]) -> Document:
+    options = {name: value for name, value in values.items() if name not in ("target", "trtexec")}
+    request = base | {
+        "options": base.get("options", {}) | options,
+        "trtexec": f"{base.get('trtexec', '')} {values.get('trtexec', '')}",
+    }
+    return request | ({"target": values["target"]} if "target" in values else {})
+
+
+def rebuild_model(service: Service, model_id: str, request: RebuildRequest, submitted_by: str | None) -> Sweep:
+    """One build for each set of options and name that has an engine, with the labels of its latest build."""
+    model, cells = get_model(service, model_id), {}
+    earlier = loaded_builds().where(BuildRow.state == "succeeded", BuildRow.job.has(JobRow.model_id == model_id))
+    if request.from_target:
+        earlier = earlier.where(BuildRow.job.has(target_id=request.from_target))
+    with service.database.read() as session:
+        for build in session.scalars(earlier.order_by(BuildRow.serial)):
+            options = {
+                name: value for name, value in (build.job.options or {}).items() if name not in _NOT_CARRIED_OVER
+            }
+            labels = {label.key: label.value for label in build.labels}
+            again = {"model": model_id, "options": options, "name": build.name, "labels": labels}
+            cells[build.name, repr(sorted(options.items()))] = {
+                "values": {
+                    "rebuilds": build.id,
+                    "name": build.name,
+                    "precision": "+".join(options.get("precision", ["tf32"])),
+                },
+                "request": again | request.model_dump(mode="json", include={"target"}),
+            }
+    if not cells:
+        raise ServiceError("no-engine", "This model has no engines to rebuild.", "Build it first.", status=409)
+    _require_within_cap(service, len(cells))
+    return _start(service, model.name, list(cells.values()), submitted_by, request.preview)
+
+
+def _require_within_cap(service: Service, count: int) -> None:
+    if count > service.settings.max_sweep_builds:
+        raise limit_exceeded(
+            f"A sweep of {count} builds", "max_sweep_builds", service.settings.max_sweep_builds, status=422
+        )
+
+
+def _start(service: Service, name: str, cells: list[Document], submitted_by: str | None, preview: bool) -> Sweep:
+    for cell in cells:  # a mistake in the matrix refuses all of it; a target that lacks something, only that cell
+        validated(BuildRequest, cell["request"], "invalid-options")
+    with ThreadPoolExecutor(4) as pool:
+        previews = list(pool.map(lambda cell: _preview(service, cell), cells))
+    if preview:
+        return Sweep(id=None, name=name, created_at=None, ended=True, ranked_by=[], items=previews)
+    if (error := previews[0].error) and all(cell.error for cell in previews):
+        raise ServiceError.of(error)
+    sweep_id = secrets.token_hex(6)
+    cells = [_submit(service, sweep_id, cell, submitted_by) for cell in cells]
+    with service.transaction() as session:
+        session.add(SweepRow(id=sweep_id, name=name, cells=cells, created_at=now(session)))
+    return get_sweep(service, sweep_id)
+
+
+def _preview(service: Service, cell: Document) -> SweepCell:
+    try:
+        return SweepCell(values=cell["values"], cached=is_cached(service, BuildRequest.model_validate(cell["request"])))
+    except ServiceError as error:
+        return SweepCell(values=cell["values"], error=error.problem)
+
+
+def _submit(service: Service, sweep_id: str, cell: Document, submitted_by: str | None) -> Document:
+    request = BuildRequest.model_validate(cell["request"])
+    request.labels = request.labels | {SWEEP_LABEL: sweep_id}
+    try:
+        return cell | {"build": submit_build(service, request, submitted_by).id, "error": None}
+    except ServiceError as error:
+        return cell | {"build": None, "error": asdict(error.problem)}
+
+
+def _find(session: Session, sweep_id: str) -> SweepRow:
+    sweep = session.scalar(select(SweepRow).filter_by(id=sweep_id))
+    if sweep is None:
+        raise not_found("sweep", sweep_id, "`engine-service sweeps list` shows them.")
+    return sweep
+
+
+def get_sweep(service: Service, sweep_id: str) -> Sweep:
+    with service.database.read() as session:
+        sweep = _find(session, sweep_id)
+        rows = session.scalars(loaded_builds().where(BuildRow.id.in_([cell["build"] for cell in sweep.cells]))).all()
+        builds = {build.id: build for build in build_views(service, session, rows)}
+    cells = [
+        SweepCell(values=cell["values"], error=cell["error"], build=builds.get(cell["build"])) for cell in sweep.cells
+    ]
+    for cell in cells:
+        cell.cached = bool(cell.build and cell.build.cached)
+    ended = all(build.has_ended for build in builds.values())
+    return Sweep(
+        id=sweep.id,
+        name=sweep.name,
+        created_at=as_time(sweep.created_at),
+        ended=ended,
+        ranked_by=rank(cells),
+        items=cells,
+    )
+
+
+def list_sweeps(service: Service, cursor: str | None, limit: int) -> Page[SweepSummary]:
+    query = select(SweepRow).where(SweepRow.serial < read_cursor(cursor)) if cursor else select(SweepRow)
+    with service.database.read() as session:
+        rows = session.scalars(query.order_by(SweepRow.serial.desc()).limit(limit + 1)).all()
+    items = [
+        SweepSummary(id=r.id, name=r.name, created_at=as_time(r.created_at), size=len(r.cells)) for r in rows[:limit]
+    ]
+    return Page(items=items, next=str(rows[limit - 1].serial) if rows[limit:] else None)
+
+
+def cancel_sweep(service: Service, sweep_id: str) -> Sweep:
+    for cell in reversed(get_sweep(service, sweep_id).items):  # from the back, so that no worker starts the next one
+        if cell.build and not cell.build.has_ended:
+            with contextlib.suppress(ServiceError):  # it has ended meanwhile
+                cancel_build(service, cell.build.id)
+    return get_sweep(service, sweep_id)
+
+
+def retry_sweep(service: Service, sweep_id: str, submitted_by: str | None) -> Sweep:
+    """Submits again each cell that has no engine and is not being built."""
+    for index, cell in enumerate(get_sweep(service, sweep_id).items):
+        if cell.build is None or cell.build.state in ("failed", "cancelled"):
+            with service.database.read() as session:
+                stored = _find(session, sweep_id).cells[index]
+            stored = _submit(service, sweep_id, stored, submitted_by)
+            with service.transaction() as session:
+                sweep = session.scalars(select(SweepRow).filter_by(id=sweep_id).with_for_update()).one()
+                sweep.cells = [*sweep.cells[:index], stored, *sweep.cells[index + 1 :]]
+    return get_sweep(service, sweep_id)

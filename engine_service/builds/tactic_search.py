@@ -1,0 +1,176 @@
+"""Searches tactics across all builds."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from sqlalchemy import ColumnElement, and_, exists, or_, select
+from sqlalchemy.orm import Session, aliased
+
+from engine_service.builds.comparison import build_settings
+from engine_service.builds.history import build_views, loaded_builds
+from engine_service.builds.layers import get_run
+from engine_service.builds.records import find_build, read_cursor
+from engine_service.builds.service import Service
+from engine_service.errors import ServiceError
+from engine_service.findings.difference import changed_settings
+from engine_service.store.tables import BuildRow, JobRow, KernelRow, LayerRow, TacticUseRow
+from engine_service.wire.builds import Build
+from engine_service.wire.common import Page
+from engine_service.wire.tactics import LayerChoice, LayerHistory, MissedTactic, TacticHit, TacticQuery
+
+_LONGEST_HISTORY = 500
+_MEMORY_SKIPS = ("workspace", "device-memory")
+_HAS_ITS_RESULT = and_(BuildRow.state == JobRow.state, BuildRow.error.is_(None))
+
+
+def _canonical_id(text: str) -> str:
+    try:
+        return f"0x{int(text.strip(), 16 if text.strip().lower().startswith('0x') else 10) % 2**64:016x}"
+    except ValueError:
+        raise ServiceError(
+            "invalid-request", f"{text!r} is no tactic id.", "Give it in decimal, or as 0x and hex."
+        ) from None
+
+
+def _job_conditions(query: TacticQuery) -> Iterator[ColumnElement[bool]]:
+    yield exists().where(BuildRow.job_id == JobRow.id, _HAS_ITS_RESULT)
+    if query.model:
+        # The runs of an import are called NAME #1, NAME #2 and so on.
+        named = or_(BuildRow.name == query.model, BuildRow.name.startswith(f"{query.model} #", autoescape=True))
+        yield or_(JobRow.model_id == query.model, exists().where(BuildRow.job_id == JobRow.id, named))
+    if query.target:
+        places = (
+            JobRow.target_id,
+            JobRow.headline["device"].as_string(),
+            JobRow.headline["tensorrt_version"].as_string(),
+        )
+        yield or_(*(place.icontains(query.target, autoescape=True) for place in places))
+
+
+def search_tactics(service: Service, query: TacticQuery, cursor: str | None, limit: int) -> Page[TacticHit]:
+    """Newest first; one hit for each layer of each engine."""
+    conditions = list(_job_conditions(query))
+    if query.kernel:  # the table of distinct names is small, where the uses run to millions
+        names = select(KernelRow.name).where(KernelRow.name.icontains(query.kernel, autoescape=True))
+        conditions.append(TacticUseRow.tactic_name.in_(names))
+    if query.id:
+        conditions.append(TacticUseRow.tactic_id == _canonical_id(query.id))
+    if query.layer:
+        conditions.append(TacticUseRow.layer_name.icontains(query.layer, autoescape=True))
+    if not query.losers:
+        conditions.append(TacticUseRow.role == "used")
+    if cursor:
+        conditions.append(TacticUseRow.id < read_cursor(cursor))
+    found = select(TacticUseRow).join(JobRow).where(*conditions).order_by(TacticUseRow.id.desc()).limit(limit + 1)
+    with service.database.read() as session:
+        uses = session.scalars(found).all()
+        return Page(items=_hits(service, session, uses[:limit]), next=str(uses[limit - 1].id) if uses[limit:] else None)
+
+
+def _builds_by_job(service: Service, session: Session, job_ids: set[int]) -> dict[int, tuple[Build, list[str]]]:
+    """Each job's first build, and the ids of all."""
+    ids: dict[int, list[str]] = defaultdict(list)
+    sharing = select(BuildRow.job_id, BuildRow.id).join(BuildRow.job).where(JobRow.id.in_(job_ids), _HAS_ITS_RESULT)
+    for job_id, build_id in session.execute(sharing.order_by(BuildRow.serial)):
+        ids[job_id].append(build_id)
+    rows = session.scalars(loaded_builds().where(BuildRow.id.in_([each[0] for each in ids.values()]))).all()
+    return {
+        row.job_id: (view, ids[row.job_id]) for row, view in zip(rows, build_views(service, session, rows), strict=True)
+    }
+
+
+def _hits(service: Service, session: Session, uses: Sequence[TacticUseRow]) -> list[TacticHit]:
+    builds = _builds_by_job(service, session, {use.job_id for use in uses})
+    return [
+        TacticHit(
+            build=build.id,
+            builds=build_ids,
+            name=build.name,
+            built_for=build.built_for,
+            engine_sha256=build.engine.sha256 if build.engine else None,
+            created_at=build.created_at,
+            layer=use.layer_name,
+            tactic_id=use.tactic_id,
+            tactic_name=use.tactic_name,
+            role=use.role,
+            time_ms=use.time_ms,
+            requested_bytes=use.requested_bytes,
+        )
+        for use in uses
+        for build, build_ids in [builds[use.job_id]]
+    ]
+
+
+def missed_tactics(service: Service, build_id: str, limit: int) -> Page[MissedTactic]:
+    """Those that this build skipped for lack of memory, and that another engine uses."""
+    skipped, won = aliased(TacticUseRow), TacticUseRow
+    # Small ids recur among unrelated kernels, so the kernel or the layer must agree too.
+    same = and_(
+        won.tactic_id == skipped.tactic_id,
+        or_(won.tactic_name == skipped.tactic_name, won.layer_name == skipped.layer_name),
+    )
+    newest_win = (
+        select(won.id)
+        .join(JobRow)
+        .where(same, won.role == "used", won.job_id != skipped.job_id, *_job_conditions(TacticQuery()))
+    )
+    win_id = newest_win.order_by(won.id.desc()).limit(1).correlate(skipped).scalar_subquery()
+    with service.database.read() as session:
+        build = find_build(session, build_id)
+        wanted = select(skipped, win_id).where(
+            skipped.job_id == build.job_id, skipped.role.in_(_MEMORY_SKIPS), win_id.is_not(None)
+        )
+        rows = (
+            session.execute(wanted.order_by(skipped.id).limit(limit)).all()
+            if build.state == build.job.state and not build.error
+            else []
+        )
+        here = _hits(service, session, [row[0] for row in rows])
+        elsewhere = _hits(service, session, [session.get_one(TacticUseRow, row[1]) for row in rows])
+    return Page(items=[MissedTactic(skipped=one, won=other) for one, other in zip(here, elsewhere, strict=True)])
+
+
+def layer_history(service: Service, query: TacticQuery) -> LayerHistory:
+    """`layer` is a layer's whole name, or an ONNX node that its name mentions, which outlasts a change of fusion."""
+    if not query.layer:
+        raise ServiceError("invalid-request", "A history needs a layer.", "Give a layer's name, or an ONNX node's.")
+    mentions = (
+        select(LayerRow)
+        .join(JobRow)
+        .where(LayerRow.name.contains(query.layer, autoescape=True), *_job_conditions(query))
+    )
+    with service.database.read() as session:
+        by_job: dict[int, LayerRow] = {}
+        for row in session.scalars(
+            mentions.order_by(LayerRow.job_id.desc(), LayerRow.position).execution_options(yield_per=500)
+        ):
+            if row.name == query.layer or (
+                query.layer in row.document["onnx_nodes"] and row.type not in ("Reformat", "NoOp")
+            ):
+                by_job.setdefault(row.job_id, row)
+            if len(by_job) == _LONGEST_HISTORY:
+                break
+        builds = _builds_by_job(service, session, set(by_job))
+    items, previous = [], None
+    for job_id, row in reversed(by_job.items()):
+        build, tactic = (
+            builds[job_id][0],
+            (row.tactic_id, row.tactic_name if row.tactic_id is None else None, row.precision),
+        )
+        changed = previous is not None and tactic != previous[1]
+        settings: list[dict[str, str]] = (
+            [build_settings(each, get_run(service, each.id)) for each in (previous[0], build)]
+            if previous and changed
+            else [{}, {}]
+        )
+        figures = {
+            name: row.document[name] for name in ("tactic_id", "tactic_name", "precision", "time_ms", "margin_percent")
+        }
+        origin = {"build": build.id, "name": build.name, "built_for": build.built_for, "created_at": build.created_at}
+        items.append(
+            LayerChoice(
+                layer=row.name, changed=changed, what_else_changed=changed_settings(*settings), **origin | figures
+            )
+        )
+        previous = build, tactic
+    return LayerHistory(items=items, first_change=next((item.build for item in items if item.changed), None))

@@ -1,0 +1,178 @@
+"""The difference between two builds: their settings, their figures, and their layers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from engine_service.buildlog.report import Candidate, Layer, Run
+from engine_service.findings.alignment import align
+
+Change = Literal["tactic", "precision", "device", "fusion", "added", "removed"]
+Flip = Literal["near-tie", "real", "untimed"]
+
+NEAR_TIE_PERCENT = 5.0
+FIGURE_UNITS = {
+    "latency": "ms",
+    "throughput": "per second",
+    "accuracy": "cosine",
+    "size": "bytes",
+    "memory": "bytes",
+    "weights": "bytes",
+    "build_time": "s",
+    "layers": "layers",
+}
+# Where trtexec read and wrote its files says nothing about the engine.
+_PATH_OPTIONS = ("Save engine", "Load engine", "Export ")
+
+
+@dataclass
+class Side:
+    """One of the two builds."""
+
+    label: str
+    settings: dict[str, str]
+    figures: dict[str, float | None]
+    layers: Sequence[Layer]
+    candidates_of: Callable[[Layer], Sequence[Candidate]]
+
+
+@dataclass
+class SettingChange:
+    name: str
+    a: str | None
+    b: str | None
+
+
+@dataclass
+class Figure:
+    name: str
+    unit: str
+    a: float | None
+    """Null if it was not measured."""
+    b: float | None
+    change_percent: float | None
+
+
+@dataclass
+class LayerPair:
+    a: list[Layer]
+    b: list[Layer]
+    changes: list[Change]
+    time_change_ms: float | None
+    flip: Flip | None = None
+    """For a change of tactic: whether the two were near-equal candidates."""
+    gap_percent: float | None = None
+    """How far apart the two tactics were timed, in the build where they were closer."""
+
+
+@dataclass
+class GateResult:
+    gate: str
+    tripped: bool
+    detail: str
+
+
+@dataclass
+class Difference:
+    a: str
+    b: str
+    settings: list[SettingChange]
+    figures: list[Figure]
+    layers: list[LayerPair]
+    """Those that changed come first, by their difference in time."""
+    changed_layers: int | None
+    """Null if either build lists no layers."""
+    gates: list[GateResult] = field(default_factory=list)
+
+
+def run_settings(run: Run) -> dict[str, str]:
+    stated = {"TensorRT version": run.tensorrt_version, "device": run.device, "model": run.model.get("file")}
+    options = {name: value for name, value in run.options.items() if not name.startswith(_PATH_OPTIONS)}
+    return {name: value for name, value in stated.items() if value} | options
+
+
+def run_figures(run: Run, layer_count: int) -> dict[str, float | None]:
+    performance = run.performance
+    return {
+        "latency": performance.gpu_compute.median_ms if performance and performance.gpu_compute else None,
+        "throughput": performance.throughput_qps if performance else None,
+        "size": run.memory.engine_bytes,
+        "memory": run.memory.activation_bytes,
+        "weights": run.memory.weights_bytes,
+        "build_time": run.build_time_s,
+        "layers": layer_count or None,
+    }
+
+
+def side_of_run(label: str, run: Run) -> Side:
+    def candidates_of(layer: Layer) -> list[Candidate]:
+        return [candidate for candidate in run.candidates if candidate.layer_index == layer.index]
+
+    return Side(label, run_settings(run), run_figures(run, len(run.layers)), run.layers, candidates_of)
+
+
+def changed_settings(a: dict[str, str], b: dict[str, str]) -> list[SettingChange]:
+    return [SettingChange(name, a.get(name), b.get(name)) for name in a | b if a.get(name) != b.get(name)]
+
+
+def compare(a: Side, b: Side) -> Difference:
+    figures = []
+    for name, unit in FIGURE_UNITS.items():
+        before, after = a.figures.get(name), b.figures.get(name)
+        percent = (after - before) / abs(before) * 100 if before and after is not None else None
+        figures.append(Figure(name, unit, before, after, percent))
+    has_layers = bool(a.layers and b.layers)
+    pairs = [_compare_layers(a, b, *group) for group in align(a.layers, b.layers)] if has_layers else []
+    pairs.sort(key=lambda pair: (not pair.changes, -abs(pair.time_change_ms or 0), (pair.b or pair.a)[0].index))
+    changed = sum(bool(pair.changes) for pair in pairs) if has_layers else None
+    return Difference(a.label, b.label, changed_settings(a.settings, b.settings), figures, pairs, changed)
+
+
+def same_tactic(one: Layer | Candidate, other: Layer | Candidate) -> bool:
+    if one.tactic_name and other.tactic_name and one.tactic_name != other.tactic_name:
+        return False
+    if one.tactic_id and other.tactic_id:
+        return one.tactic_id == other.tactic_id
+    return one.tactic_name == other.tactic_name
+
+
+def _compare_layers(a: Side, b: Side, before: list[Layer], after: list[Layer]) -> LayerPair:
+    pair = LayerPair(before, after, [], _time_change_ms(before, after))
+    if not (before and after):
+        pair.changes.append("added" if after else "removed")
+        return pair
+    precisions = [{layer.precision for layer in layers} - {None} for layers in (before, after)]
+    if all(precisions) and precisions[0] != precisions[1]:
+        pair.changes.append("precision")
+    if {layer.device for layer in before} != {layer.device for layer in after}:
+        pair.changes.append("device")
+    nodes = [set(layers[0].onnx_nodes) for layers in (before, after)]
+    if len(before) + len(after) > 2 or (all(nodes) and nodes[0] != nodes[1]):
+        pair.changes.append("fusion")
+    elif not same_tactic(before[0], after[0]):
+        pair.changes.append("tactic")
+        gaps = [_gap_percent(a, before[0], after[0]), _gap_percent(b, after[0], before[0])]
+        pair.gap_percent = min((gap for gap in gaps if gap is not None), default=None)
+        is_near = pair.gap_percent is not None and pair.gap_percent <= NEAR_TIE_PERCENT and pair.changes == ["tactic"]
+        was_timed = before[0].time_ms is not None or after[0].time_ms is not None
+        pair.flip = "near-tie" if is_near else "real" if was_timed else "untimed"
+    return pair
+
+
+def _gap_percent(side: Side, own: Layer, other: Layer) -> float | None:
+    """How the other build's tactic fared in this build, among the same formats."""
+    rivals = (
+        [c for c in side.candidates_of(own) if c.formats == own.formats and same_tactic(c, other)]
+        if own.time_ms
+        else []
+    )
+    times_ms = [rival.time_ms for rival in rivals if rival.time_ms is not None]
+    return abs(min(times_ms) / own.time_ms - 1) * 100 if times_ms and own.time_ms else None
+
+
+def _time_change_ms(before: list[Layer], after: list[Layer]) -> float | None:
+    """Profiled times where both builds have them, else the builder's; never one kind against the other."""
+    for kind in ("profile_time_ms", "time_ms"):
+        if all(getattr(layer, kind) is not None for layer in before + after):
+            return float(sum(getattr(layer, kind) for layer in after) - sum(getattr(layer, kind) for layer in before))
+    return None

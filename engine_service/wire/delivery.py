@@ -1,0 +1,14 @@
+"""Finding the engine that a machine can load."""
+
+from datetime import datetime
+
+from pydantic import BaseModel
+
+from engine_service.wire.builds import Manifest
+
+
+class Match(BaseModel):
+    manifest: Manifest
+    requested_at: datetime
+    """When this build was asked for, which is what makes it the newest."""
+    cautions: list[str]

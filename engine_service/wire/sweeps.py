@@ -1,0 +1,70 @@
+"""Sweeps: one request, many builds."""
+
+import json
+from datetime import datetime
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from engine_service.errors import Problem
+from engine_service.options.routing import TargetRequirements
+from engine_service.wire.builds import Build, BuildRequest
+from engine_service.wire.common import Name, RequestBody
+
+
+class SweepRequest(BuildRequest):
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [{"model": "MODEL_ID", "matrix": {"precision": ["fp32", "fp16"], "workspace": ["1G", "4G"]}}]
+        }
+    )
+
+    matrix: dict[str, list[Any]] = Field(min_length=1, max_length=20)
+    """Values to try for each option. `target` and `trtexec` (flags to add) can be varied too."""
+    preview: bool = False
+    """Only say what would be built."""
+
+
+class RebuildRequest(RequestBody):
+    target: Name | TargetRequirements
+    from_target: Name | None = None
+    """Only the engines that were built for this target's id."""
+    preview: bool = False
+
+
+class SweepCell(BaseModel):
+    values: dict[str, Any]
+    error: Problem | None = None
+    """Why this combination was refused."""
+    cached: bool = False
+    build: Build | None = None
+    latency_ms: float | None = None
+    size_bytes: int | None = None
+    cosine: float | None = None
+    is_reference: bool = False
+    """Its graph was not converted, so it is what the others' cosines are measured against."""
+    best: bool | None = None
+    """No build for the same hardware and shapes beats it on one figure and matches the rest. Null if not ranked."""
+
+    @property
+    def title(self) -> str:
+        return ", ".join(
+            f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in self.values.items()
+        )
+
+
+class Sweep(BaseModel):
+    id: str | None
+    """Null in a preview."""
+    name: str
+    created_at: datetime | None
+    ended: bool
+    ranked_by: list[str]
+    items: list[SweepCell]
+
+
+class SweepSummary(BaseModel):
+    id: str
+    name: str
+    created_at: datetime
+    size: int

@@ -1,0 +1,101 @@
+"""Lining up layers, classing flips, and gates."""
+
+import json
+
+import pytest
+
+from engine_service.buildlog.report import Candidate, Latency, Layer, Performance, Run
+from engine_service.errors import ServiceError
+from engine_service.findings.difference import compare, side_of_run
+from engine_service.findings.gates import apply_gates
+from tests import models
+from tests.servers import run_cli
+
+MANY_BUILDS = models.SHARED / "logs/ref-trt7.0-tts-82-builds.log"
+
+
+def run(*layers, timings=(), latency_ms=None):
+    made = Run(layers=[Layer(index, **layer) for index, layer in enumerate(layers)], build_time_s=10)
+    made.candidates = [
+        Candidate("", index, "f", tactic_id=tactic, time_ms=time_ms) for index, tactic, time_ms in timings
+    ]
+    made.performance = Performance(gpu_compute=Latency(median_ms=latency_ms))
+    made.memory.engine_bytes = 2048
+    return made
+
+
+def between(a, b):
+    return compare(side_of_run("A", a), side_of_run("B", b))
+
+
+def test_layers_line_up_through_nodes_and_come_largest_change_first():
+    a = run(
+        {"name": "conv + relu", "time_ms": 1.0, "precision": "fp32"},
+        {"name": "old_myl0_1", "onnx_nodes": ["gemm"], "time_ms": 5.0, "precision": "fp32", "device": "DLA"},
+        {"name": "pool", "time_ms": 1.0},
+    )
+    b = run(
+        {"name": "copy to conv", "type": "Reformat", "time_ms": 0.25},
+        {"name": "conv", "time_ms": 1.0, "precision": "fp32"},
+        {"name": "relu", "time_ms": 0.5, "precision": "fp32"},
+        {"name": "new_myl3_9", "onnx_nodes": ["gemm"], "time_ms": 2.0, "precision": "fp16"},
+        {"name": "pool", "time_ms": 9.0},
+    )
+    assert [(pair.changes, pair.time_change_ms, len(pair.b)) for pair in between(a, b).layers] == [
+        (["precision", "device"], -3.0, 1),
+        (["fusion"], 0.5, 2),
+        (["added"], 0.25, 1),
+        ([], 8.0, 1),
+    ]
+
+
+@pytest.mark.parametrize(("rival_ms", "flip"), [(1.04, "near-tie"), (1.3, "real"), (None, "real")])
+def test_a_flip_is_classed_by_how_close_the_two_were_timed(rival_ms, flip):
+    a = run(
+        {"name": "c", "tactic_id": "1", "time_ms": 1.0, "formats": "f"}, timings=[(0, "2", rival_ms), (0, "3", 1.001)]
+    )
+    b = run({"name": "c", "tactic_id": "2", "time_ms": 1.0, "formats": "f"})
+    assert between(a, b).layers[0].flip == between(b, a).layers[0].flip == flip
+
+
+@pytest.mark.parametrize(
+    ("gate", "tripped"),
+    [
+        ("latency>+5%", True),
+        ("latency > +10.1 %", False),
+        ("latency<-5%", False),
+        ("latency>+0.1ms", True),
+        ("latency>3", False),
+        ("size>=2K", True),
+        ("size>+0%", False),
+        ("real_flips>0", False),
+    ],
+)
+def test_gates(gate, tripped):
+    difference = between(run({"name": "c"}, latency_ms=2.0), run({"name": "c"}, latency_ms=2.2))
+    assert apply_gates(difference, [gate]).gates[0].tripped == tripped
+
+
+@pytest.mark.parametrize(
+    ("gate", "code"),
+    [
+        ("latency>+5%", "not-measured"),
+        ("accuracy<0.9", "not-measured"),
+        ("changed_layers>0", "not-measured"),
+        ("latency>5%", "invalid-request"),
+        ("latency>+5s", "invalid-request"),
+        ("speed>1", "invalid-request"),
+    ],
+)
+def test_a_gate_that_cannot_be_judged_is_an_error(gate, code):
+    with pytest.raises(ServiceError) as refused:
+        apply_gates(between(run(), run(latency_ms=1.0)), [gate])
+    assert refused.value.problem.code == code
+
+
+@pytest.mark.skipif(not MANY_BUILDS.exists(), reason="the logs in ../shared are not here")
+def test_two_runs_of_one_network_in_a_real_log():
+    done = run_cli("diff", f"{MANY_BUILDS}#2", f"{MANY_BUILDS}#5", "--fail-if=tactic_changes>0", "--json")
+    pairs = json.loads(done.stdout)["layers"]
+    assert done.returncode == 1 and all(len(pair["a"]) == len(pair["b"]) == 1 for pair in pairs)
+    assert [(pair["changes"], pair["flip"]) for pair in pairs if pair["changes"]] == [(["tactic"], "near-tie")]
