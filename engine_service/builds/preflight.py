@@ -3,9 +3,11 @@
 import hashlib
 import json
 import tempfile
+import threading
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from engine_service.builds.files import get_file
 from engine_service.builds.inspection import inspect_model
@@ -22,6 +24,8 @@ from engine_service.wire.common import file_stem
 
 _RELEASE = version("engine-service")
 _MOST_BLOCKERS_SPELLED_OUT = 50
+_turns: WeakValueDictionary[str, threading.Semaphore] = WeakValueDictionary()
+_turns_lock = threading.Lock()
 
 
 def check_build(service: Service, request: BuildRequest) -> Check:
@@ -64,6 +68,16 @@ def blocking_problem(findings: list[Finding]) -> Problem | None:
 def with_preflight(service: Service, plan: Plan) -> Plan:
     question = [plan.options.non_defaults(), plan.target.model_dump(mode="json"), REWRITE_VERSION, _RELEASE]
     key = {"model_id": plan.model.id, "question_sha256": hashlib.sha256(json.dumps(question).encode()).hexdigest()}
+    with _turn_for(key["model_id"] + key["question_sha256"]):  # identical requests wait for one answer
+        return _answer(service, plan, key)
+
+
+def _turn_for(question: str) -> threading.Semaphore:
+    with _turns_lock:
+        return _turns.setdefault(question, threading.Semaphore())
+
+
+def _answer(service: Service, plan: Plan, key: dict[str, str]) -> Plan:
     with service.database.read() as session:
         outline_sha256 = find_model(session, plan.model.id).outline_sha256
         known = session.get(PreflightRow, key)

@@ -49,9 +49,8 @@ def pull(
     if as_json:
         print_json({"path": path, **match.model_dump(mode="json")})
         return
-    say(
-        f"Saved {path}: build {match.manifest.build}, {match.manifest.precision}.\nIt needs: {match.manifest.loads_with}"
-    )
+    say(f"Saved {path}: build {match.manifest.build}, {match.manifest.precision}.")
+    say(f"It needs: {match.manifest.loads_with}")
     for caution in match.cautions:
         say(f"Caution: {caution}", err=True)
 
