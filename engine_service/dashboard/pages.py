@@ -8,7 +8,7 @@ from fastapi.staticfiles import StaticFiles
 
 from engine_service.api.routing import ServiceDep
 from engine_service.builds import history, layers, results
-from engine_service.dashboard import sign_in
+from engine_service.dashboard import insight, log_view, new_build, sign_in
 from engine_service.dashboard.rendering import page_router, render
 from engine_service.wire.builds import BuildFilter, BuildState
 from engine_service.wire.layers import LayerFilter
@@ -45,6 +45,6 @@ def build_page(request: Request, service: ServiceDep, build_id: str, cursor: str
 
 
 def add_dashboard(app: FastAPI) -> None:
-    app.include_router(router, include_in_schema=False)
-    app.include_router(sign_in.router, include_in_schema=False)
+    for pages in (router, new_build.router, log_view.router, insight.router, sign_in.router):
+        app.include_router(pages, include_in_schema=False)
     app.mount("/static", StaticFiles(directory=_FOLDER / "static"))

@@ -15,8 +15,30 @@ from engine_service.api.routing import GuardedRoute, router_for
 from engine_service.errors import ServiceError
 from engine_service.options.sizes import format_size
 
+
+def format_duration(time_s: float) -> str:
+    if time_s < 1:
+        return f"{time_s * 1000:.3g} ms" if 0 < time_s < 0.9995 else f"{time_s:.0f} s"
+    if time_s < 60:
+        return f"{time_s:.1f} s"
+    minutes, seconds = divmod(round(time_s), 60)
+    return f"{minutes} min {seconds} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def format_milliseconds(time_ms: float) -> str:
+    return f"{time_ms:.4f} ms" if time_ms < 1 else f"{time_ms:.2f} ms"
+
+
+def link_with(request: Request, **changes: object) -> str:
+    """This page's address with some parameters changed. Empty ones are left out."""
+    kept = [(name, value) for name, value in request.query_params.multi_items() if name not in changes]
+    query = urlencode([(name, value) for name, value in (*kept, *changes.items()) if value not in (None, "")])
+    return f"?{query}"
+
+
 templates = Jinja2Templates(Path(__file__).with_name("templates"))
-templates.env.filters["size"] = format_size
+templates.env.filters.update(size=format_size, duration=format_duration, milliseconds=format_milliseconds)
+templates.env.globals["link_with"] = link_with
 templates.env.trim_blocks = templates.env.lstrip_blocks = True
 
 

@@ -1,0 +1,77 @@
+// Buttons that call the API, and regions that keep themselves fresh. base.html says how to use them.
+
+const REFRESH_MS = 2000;
+const FOCUSABLE = "a, button, input, select, summary";
+
+function showRefusal({ message, hint }) {
+  const note = Object.assign(document.createElement("div"), { id: "refusal", className: "note error", role: "alert" });
+  const add = (tag, properties) => note.appendChild(Object.assign(document.createElement(tag), properties));
+  add("p", { textContent: message });
+  add("p", { textContent: hint, className: "hint" });
+  add("button", { textContent: "Dismiss", onclick: () => note.remove() });
+  document.body.append(note);
+}
+
+async function callApi(button) {
+  const { method, url, confirm: question, then } = button.dataset;
+  if (question && !confirm(question)) return;
+  document.getElementById("refusal")?.remove();
+  button.disabled = true;
+  try {
+    const response = await fetch(url, { method });
+    const answer = response.status === 204 ? {} : await response.json();
+    if (!response.ok) showRefusal(answer.error);
+    else if (then) location.assign(then.replace("{id}", encodeURIComponent(answer.id)));
+    else location.reload();
+  } catch {
+    showRefusal({ message: "The server did not answer.", hint: "Check that it is running, and try again." });
+  } finally {
+    button.disabled = false;
+  }
+}
+
+document.addEventListener("click", (event) => {
+  const button = event.target.closest("button[data-method]");
+  if (!button) return;
+  event.preventDefault();
+  callApi(button);
+});
+
+// Keeps what the reader has done there: ticks, open details, sideways scrolling and focus.
+function replaceRegion(region, fresh) {
+  const all = (root, selector) => [...root.querySelectorAll(selector)];
+  const ticked = new Set(all(region, "input:checked").map((box) => box.value));
+  const opened = all(region, "details").map((details) => details.open);
+  const scrolled = all(region, ".scroll").map((box) => box.scrollLeft);
+  const focused = all(region, FOCUSABLE).find((element) => element === document.activeElement);
+  region.replaceWith(fresh);
+  for (const box of all(fresh, "input[type=checkbox]")) box.checked = ticked.has(box.value);
+  all(fresh, "details").forEach((details, index) => (details.open = opened[index] ?? details.open));
+  all(fresh, ".scroll").forEach((box, index) => (box.scrollLeft = scrolled[index] ?? 0));
+  if (focused) all(fresh, FOCUSABLE).find((element) => element.isEqualNode(focused))?.focus({ preventScroll: true });
+}
+
+const servedHtml = new Map();
+
+async function refreshRegions() {
+  const response = await fetch(location.href);
+  if (response.redirected || response.status === 404) return location.reload();
+  if (!response.ok) return;
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  for (const region of document.querySelectorAll("[data-live]")) {
+    const fresh = page.getElementById(region.id);
+    if (!fresh || (region.dataset.live === "reload" && !fresh.hasAttribute("data-live"))) return location.reload();
+    if (fresh.outerHTML === (servedHtml.get(region.id) ?? region.outerHTML)) continue;
+    servedHtml.set(region.id, fresh.outerHTML);
+    replaceRegion(region, fresh);
+  }
+  document.dispatchEvent(new Event("refreshed"));
+}
+
+async function keepFresh() {
+  // A server that is restarting is simply asked again.
+  if (!document.hidden && getSelection().isCollapsed) await refreshRegions().catch(() => {});
+  if (document.querySelector("[data-live]")) setTimeout(keepFresh, REFRESH_MS);
+}
+
+if (document.querySelector("[data-live]")) setTimeout(keepFresh, REFRESH_MS);
