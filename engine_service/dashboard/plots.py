@@ -1,0 +1,105 @@
+"""Scatter plots, laid out here and drawn by `_plot.html`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from engine_service.options.sizes import format_size
+from engine_service.wire.builds import Build
+from engine_service.wire.sweeps import Sweep, SweepCell
+
+_LEFT, _RIGHT, _TOP, _BOTTOM = 84, 400, 14, 186
+_TICKS = (0, 0.5, 1)
+
+
+@dataclass
+class Point:
+    x: float
+    y: float
+    title: str
+    build_id: str
+    label: str = ""
+    stands_out: bool = True
+
+
+@dataclass
+class Axis:
+    title: str
+    spell: Callable[[float], str]
+    from_zero: bool = False
+
+
+@dataclass
+class Plot:
+    title: str
+    x_title: str
+    points: list[Point]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+
+
+def _scale(
+    values: Sequence[float], axis: Axis, start: float, end: float
+) -> tuple[list[float], list[tuple[float, str]]]:
+    low, high = 0 if axis.from_zero else min(values), max(values)
+    if low == high:
+        return [(start + end) / 2] * len(values), [((start + end) / 2, axis.spell(low))]
+    places = [start + (value - low) / (high - low) * (end - start) for value in values]
+    return places, [(start + share * (end - start), axis.spell(low + share * (high - low))) for share in _TICKS]
+
+
+def _plot(points: list[Point], x_axis: Axis, y_axis: Axis) -> Plot:
+    xs, x_ticks = _scale([point.x for point in points], x_axis, _LEFT, _RIGHT)
+    ys, y_ticks = _scale([point.y for point in points], y_axis, _BOTTOM, _TOP)
+    for point, x, y in zip(points, xs, ys, strict=True):
+        point.x, point.y = round(x, 1), round(y, 1)
+    return Plot(y_axis.title, x_axis.title, points, x_ticks, y_ticks)
+
+
+def trade_off_plots(sweep: Sweep) -> list[Plot]:
+    """Size against each other figure that was measured."""
+    figures: dict[str, tuple[Axis, Callable[[SweepCell], float | None]]] = {
+        "latency": (Axis("Latency (lower is better)", "{:.3g} ms".format), lambda cell: cell.latency_ms),
+        "accuracy": (
+            Axis("Worst cosine (higher is better)", "{:.6f}".format),
+            lambda cell: 1.0 if cell.is_reference else cell.cosine,
+        ),
+    }
+    plots = []
+    for axis, read in (figure for name, figure in figures.items() if name in sweep.ranked_by):
+        points = [
+            Point(cell.size_bytes, value, cell.title, cell.build.id, str(number), bool(cell.best))
+            for number, cell in enumerate(sweep.items, 1)
+            if cell.build and cell.size_bytes and (value := read(cell)) is not None
+        ]
+        plots += [_plot(points, Axis("Engine size", format_size), axis)] if points else []
+    return plots
+
+
+def trend_plots(newest_first: Sequence[Build]) -> list[Plot]:
+    """One point for each engine that was really built, in order."""
+    built = [build for build in reversed(newest_first) if build.engine and not (build.cached or build.shared)]
+    figures: list[tuple[Axis, Callable[[Build], float | None]]] = [
+        (Axis("Build time", "{:.3g} s".format, from_zero=True), lambda build: build.build_time_s),
+        (
+            Axis("Engine size", format_size, from_zero=True),
+            lambda build: build.engine.size_bytes if build.engine else None,
+        ),
+        (Axis("Latency", "{:.3g} ms".format, from_zero=True), lambda build: build.latency_ms),
+    ]
+    order = Axis("Builds, oldest first (UTC)", lambda index: f"{built[round(index)].created_at:%b %d %H:%M}")
+    plots = []
+    for axis, read in figures:
+        points = [
+            Point(
+                index,
+                value,
+                f"{precision}, {build.built_for}: {axis.spell(value)}",
+                build.id,
+                precision if len(built) < 9 else "",
+            )
+            for index, build in enumerate(built)
+            for precision in [build.options.precision_label if build.options else ""]
+            if (value := read(build)) is not None
+        ]
+        plots += [_plot(points, order, axis)] if len(points) > 1 else []
+    return plots

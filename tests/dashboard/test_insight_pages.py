@@ -1,0 +1,78 @@
+"""Comparing, sweeps, models, tactics, workers and the API reference, in a browser."""
+
+import io
+
+import pytest
+from playwright.sync_api import expect
+
+from engine_service.graph.example import example_model
+from tests import models
+from tests.api.test_imports import LAYER, PASSED
+
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+@pytest.fixture(scope="module")
+def sweep(server, tmp_path_factory):
+    model = example_model()
+    model.graph.node[0].name = model.producer_name = MARKUP
+    uploaded = server.client.upload_model(models.save(model, tmp_path_factory.mktemp("model")), MARKUP)
+    started = server.client.sweep(
+        uploaded, {"precision": ["tf32", "fp16", "int8"]}, labels={MARKUP.replace("=", ""): MARKUP}
+    )
+    return server.client.wait_for_sweep(started.id)
+
+
+def test_two_builds_are_compared_with_a_changes_only_switch(page, client, sweep):
+    a, b = (cell.build.id for cell in sweep.items[:2])
+    difference = client.diff(a, b)
+    page.goto(f"/compare?a={a}")
+    page.get_by_label("Build B").select_option(b)
+    page.get_by_role("button", name="Compare").click()
+    rows = page.locator("#layer-changes tbody tr")
+    expect(rows).to_have_count(difference.changed_layers)
+    expect(rows.filter(has_text=MARKUP).first).to_contain_text("precision")
+    expect(page.get_by_role("row", name="Latency")).to_contain_text("not measured")
+
+    page.goto(f"/compare?a={a}&b={a}")
+    expect(rows).to_have_count(0)
+    page.get_by_role("link", name="All layers").click()
+    expect(rows).to_have_count(sweep.items[0].build.layer_count)
+
+
+def test_a_sweeps_table_and_plot_and_its_models_trends(page, sweep):
+    page.goto("/sweeps")
+    page.locator(f"a[href='/sweeps/{sweep.id}']").click()
+    expect(page.get_by_role("row", name="precision=int8")).to_contain_text("refused")
+    expect(page.get_by_role("row", name="precision=tf32")).to_contain_text("best")
+    expect(page.locator(".scatter circle")).to_have_count(2)
+
+    page.goto(f"/models/{sweep.items[0].build.model.id}")
+    expect(page.get_by_role("heading", level=1)).to_have_text(MARKUP)
+    expect(page.locator(".scatter figcaption")).to_have_text(["Build time", "Engine size"])
+    page.goto("/models")
+    expect(page.get_by_role("link", name=MARKUP).first).to_be_visible()
+    expect(page.locator("main img")).to_have_count(0)
+
+
+def test_a_kernel_is_found_and_leads_to_its_layers_history(page, client):
+    client.import_log(io.BytesIO(PASSED.replace("slow_kernel", "sluggish_kernel").encode()), MARKUP)
+    page.goto("/tactics")
+    page.get_by_label("Kernel").fill("SLUGGISH")
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("Nothing matches")).to_be_visible()
+    page.get_by_label("Losing candidates too").check()
+    page.get_by_role("button", name="Search").click()
+    expect(page.get_by_role("row", name="sluggish_kernel")).to_contain_text(MARKUP)
+    page.get_by_role("link", name=LAYER).click()
+    expect(page.get_by_role("row", name=MARKUP).first).to_contain_text("fast_kernel")
+
+
+def test_workers_and_the_api_reference(page):
+    page.goto("/workers")
+    expect(page.get_by_role("link", name="TensorRT-RTX")).to_be_visible()
+    page.goto("/reference")
+    route = page.locator(".route", has_text="Create build")
+    route.locator("summary").click()
+    route.get_by_role("link", name="BuildRequest").click()
+    expect(page.locator("#BuildRequest")).to_contain_text('"precision": "fp16"')
