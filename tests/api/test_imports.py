@@ -56,7 +56,7 @@ def test_each_run_becomes_a_build(server, imported):
     assert "--fp16" in build.trtexec
     assert server.client.report(build.id).counts.tactic_timings == 2
     assert "imported" in refusal(server.http.get(f"/builds/{build.id}/engine"), 409, "no-engine")["message"]
-    assert "fast_kernel" in server.http.get(f"{server.url}/builds/{build.id}").text
+    assert "fast_kernel" in server.http.get(f"{server.url}/builds/{build.id}/layers").text
 
 
 def test_layers_and_candidates_can_be_queried(client, imported):

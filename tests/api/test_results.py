@@ -74,7 +74,7 @@ def test_lists_filter_and_page(client, build):
 
 
 def test_pages_show_the_build_and_escape_its_text(server, build):
-    for path in (f"/?search={build.id}", f"/builds/{build.id}"):
+    for path in (f"/?search={build.id}", f"/builds/{build.id}", f"/builds/{build.id}/layers"):
         page = server.http.get(server.url + path)
         assert "&lt;script&gt;alert(1)" in page.text and "<script>" not in page.text and "<i>" not in page.text
         assert "default-src 'self'" in page.headers["content-security-policy"]

@@ -1,0 +1,53 @@
+"""A build's overview: the verdict, then how it came about."""
+
+from dataclasses import asdict
+from datetime import datetime, timezone
+from typing import get_args
+
+from fastapi import Request, Response
+
+from engine_service.api.routing import ServiceDep
+from engine_service.buildlog.report import Memory
+from engine_service.builds import history, layers, results
+from engine_service.dashboard import charts
+from engine_service.dashboard.rendering import page_router, render
+from engine_service.errors import Severity
+
+_MEMORY_TITLES = {
+    "engine_bytes": "Engine",
+    "weights_bytes": "Weights",
+    "activation_bytes": "Activations",
+    "scratch_bytes": "Scratch",
+    "device_persistent_bytes": "Persistent, device",
+    "host_persistent_bytes": "Persistent, host",
+    "peak_gpu_bytes": "Builder's peak, GPU",
+    "peak_cpu_bytes": "Builder's peak, CPU",
+}
+
+router = page_router("read")
+
+
+def _memory_bars(memory: Memory) -> list[charts.Bar]:
+    sizes = asdict(memory)
+    return [
+        charts.Bar(title, sizes[name], colour="faint" if name.startswith("peak") else "accent")
+        for name, title in _MEMORY_TITLES.items()
+        if sizes[name] is not None
+    ]
+
+
+@router.get("/builds/{build_id}")
+def build_page(request: Request, service: ServiceDep, build_id: str) -> Response:
+    build = history.get_build(service, build_id)
+    run = layers.get_run(service, build_id)
+    return render(
+        request,
+        "build.html",
+        build=build,
+        run=run,
+        manifest=results.get_manifest(service, build_id) if build.engine else None,
+        findings=sorted(build.findings, key=lambda finding: get_args(Severity).index(finding.severity)),
+        attempts=charts.attempt_timeline(build, datetime.now(timezone.utc)),
+        phases=charts.phase_timeline(run.phases),
+        memory=_memory_bars(run.memory),
+    )

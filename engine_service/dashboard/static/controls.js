@@ -1,0 +1,31 @@
+// Copying a command, and picking two builds to compare.
+
+document.addEventListener("click", async ({ target }) => {
+  if (!target.dataset?.copies) return;
+  const source = document.getElementById(target.dataset.copies);
+  try {
+    await navigator.clipboard.writeText(source.textContent);
+    target.textContent = "Copied";
+  } catch {
+    // Over plain HTTP a page has no clipboard.
+    getSelection().selectAllChildren(source);
+    target.textContent = document.execCommand("copy") ? "Copied" : "Selected";
+  }
+});
+
+const compare = document.getElementById("compare");
+if (compare) {
+  const picked = () => [...document.querySelectorAll(".pick input:checked")].map((box) => box.value);
+  const update = () => {
+    compare.disabled = picked().length !== 2;
+    compare.classList.toggle("primary", !compare.disabled);
+    compare.textContent = compare.disabled ? "Tick two to compare" : "Compare these two";
+  };
+  document.addEventListener("change", update);
+  document.addEventListener("refreshed", update);
+  addEventListener("pageshow", update);
+  compare.addEventListener("click", () => {
+    const [newer, older] = picked();
+    location.assign(`/compare?${new URLSearchParams({ a: older, b: newer })}`);
+  });
+}
