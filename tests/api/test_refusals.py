@@ -8,6 +8,8 @@ from sqlalchemy import inspect, text
 from tests import models
 from tests.servers import Server, eventually, refusal
 
+SERVICE_TABLES = {"alembic_version", "targets", "workers", "kernels"}
+
 
 @pytest.fixture(scope="module")
 def empty_server(request, tmp_path_factory, database_kind):
@@ -22,11 +24,7 @@ def leftovers(server):
     with server.stores() as service:
         for database in (service.database, service.blobs.chunks._database):
             with database.read() as session:
-                for table in set(inspect(session.connection()).get_table_names()) - {
-                    "alembic_version",
-                    "targets",
-                    "workers",
-                }:
+                for table in set(inspect(session.connection()).get_table_names()) - SERVICE_TABLES:
                     found += [table] * session.scalar(text(f"SELECT count(*) FROM {table}"))
     return found
 
