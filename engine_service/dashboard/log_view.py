@@ -1,5 +1,27 @@
 """The log viewer."""
 
-from engine_service.dashboard.rendering import page_router
+from typing import Annotated
+
+from fastapi import Query, Request, Response
+
+from engine_service.api.routing import ServiceDep, router_for
+from engine_service.builds import history, results
+from engine_service.builds.log_windows import Window, WindowQuery, read_window
+from engine_service.dashboard.rendering import page_router, render
 
 router = page_router("read")
+_for_scripts = router_for("read", "pages")
+
+
+@router.get("/builds/{build_id}/log")
+def log_page(request: Request, service: ServiceDep, build_id: str, query: Annotated[WindowQuery, Query()]) -> Response:
+    results.find_log(service, build_id, query.attempt)  # refuses an attempt that there never was
+    return render(request, "log.html", build=history.get_build(service, build_id), query=query)
+
+
+@_for_scripts.get("/builds/{build_id}/log/rows")
+def log_rows(service: ServiceDep, build_id: str, query: Annotated[WindowQuery, Query()]) -> Window:
+    return read_window(service, build_id, query)
+
+
+router.include_router(_for_scripts)

@@ -1,0 +1,72 @@
+"""A log's text as rows to show: its lines, with overlong ones cut where their messages begin."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+from engine_service.buildlog.prefixes import BRACKETED, find_prefixes, split_homemade_prefix
+
+BLOCK_BYTES = 1 << 18
+_MAX_ROW_CHARS = 2000
+_PREFIX_CHARS = 300
+_COLOUR = re.compile(r"(?:\x1b|#033|\u241b)\[[0-9;?]{0,40}[A-Za-z]")
+_USUAL_LEVEL = re.compile(r"(?:\[[^\]]{1,30}\] ){0,2}\[([VIWE])\] ").match
+_LAST_WORDS = ("&&&& FAILED", "Traceback (most", "Segmentation fault", "Aborted (core", "terminate called")
+_LAST_MESSAGE = re.compile(rb".*(?<!\] )(?=\[(?:\d\d/\d\d/\d{4}-|TensorRT\] |TRT\] |[VIWE]\] ))", re.DOTALL)
+
+
+class Row(NamedTuple):
+    line: int
+    column: int
+    """Where in the line it starts, counted from 1."""
+    text: str
+
+
+def cut_blocks(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Blocks that end with a line where they can. Only the last one changes when the log grows."""
+    pending = b""
+    for piece in pieces:
+        pending += piece
+        while len(pending) > BLOCK_BYTES:
+            end = pending.rfind(b"\n", 0, BLOCK_BYTES) + 1 or _end_within_line(pending)
+            yield pending[:end]
+            pending = pending[end:]
+    if pending:
+        yield pending
+
+
+def _end_within_line(text: bytes) -> int:
+    if match := _LAST_MESSAGE.match(text, BLOCK_BYTES // 2, BLOCK_BYTES):
+        return match.end()
+    starts_of_characters = (end for end in range(BLOCK_BYTES, BLOCK_BYTES - 4, -1) if text[end] & 0xC0 != 0x80)
+    return next(starts_of_characters, BLOCK_BYTES)
+
+
+def block_text(block: bytes) -> str:
+    """Without colour codes, since the parser's columns do not count them."""
+    text = block.decode(errors="replace")
+    return _COLOUR.sub("", text) if "\x1b" in text or "\u241b" in text or "#033" in text else text
+
+
+def split_rows(text: str, first_line: int, first_column: int) -> list[Row]:
+    rows, column = [], first_column
+    for number, line in enumerate(text.removesuffix("\n").split("\n"), first_line):
+        if len(line) <= _MAX_ROW_CHARS:
+            rows.append(Row(number, column, line))
+        else:
+            for start, end in pairwise([0, *(match.start() for match in BRACKETED.finditer(line)), len(line)]):
+                for cut in range(start, end, _MAX_ROW_CHARS):
+                    rows.append(Row(number, column + cut, line[cut : min(cut + _MAX_ROW_CHARS, end)]))
+        column = 1
+    return rows
+
+
+def level_of(text: str) -> str:
+    """V, I, W or E. Text that does not say counts as I."""
+    if match := _USUAL_LEVEL(text):
+        return match[1]
+    if text.startswith(_LAST_WORDS):
+        return "E"
+    spans = find_prefixes(text[:_PREFIX_CHARS])
+    return (spans[0][2] if spans else split_homemade_prefix(text)[0]).level or "I"
