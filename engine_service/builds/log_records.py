@@ -91,7 +91,7 @@ def _tactic_uses(run: Run) -> list[Record]:
             "requested_bytes": getattr(tried, "requested_bytes", None),
         }
         uses.setdefault((layer_name, tried.tactic_id or tried.tactic_name), use)
-    return list(uses.values())
+    return list(reversed(uses.values()))  # searches go newest row first, and should meet the used ones first
 
 
 def _convert(

@@ -11,7 +11,6 @@ from engine_service.errors import ServiceError
 from engine_service.files import read_pieces
 from engine_service.findings.difference import Difference, Figure, LayerPair, Side, compare, side_of_run
 from engine_service.findings.gates import apply_gates
-from engine_service.options.sizes import format_size
 
 _LAYERS_SHOWN = 40
 
@@ -80,14 +79,7 @@ def _print(difference: Difference, show_all: bool) -> None:
 
 
 def _figure_row(figure: Figure) -> list[str | None]:
-    values = [
-        "not measured"
-        if value is None
-        else format_size(value)
-        if figure.unit == "bytes"
-        else f"{value:.6g} {figure.unit}"
-        for value in (figure.a, figure.b)
-    ]
+    values = map(figure.spell, (figure.a, figure.b))
     return [figure.name, *values, None if figure.change_percent is None else f"{figure.change_percent:+.1f}%"]
 
 

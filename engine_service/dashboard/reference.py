@@ -72,4 +72,7 @@ def describe_api(document: Schema) -> dict[str, Any]:
         }
         for name, schema in document["components"]["schemas"].items()
     }
-    return {"groups": dict(sorted(groups.items(), key=lambda group: group[0] != "builds")), "schemas": schemas}
+    return {
+        "groups": dict(sorted(groups.items(), key=lambda group: (group[0] == "work", group[0] != "builds"))),
+        "schemas": schemas,
+    }

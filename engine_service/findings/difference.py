@@ -6,6 +6,7 @@ from typing import Literal
 
 from engine_service.buildlog.report import Candidate, Layer, Run
 from engine_service.findings.alignment import align
+from engine_service.options.sizes import format_size
 
 Change = Literal["tactic", "precision", "device", "fusion", "added", "removed"]
 Flip = Literal["near-tie", "real", "untimed"]
@@ -51,6 +52,12 @@ class Figure:
     """Null if it was not measured."""
     b: float | None
     change_percent: float | None
+
+    def spell(self, value: float | None) -> str:
+        if value is None:
+            return "not measured"
+        forms = {"cosine": f"{value:.6f}", "layers": f"{value:.0f}", "s": f"{value:.1f} s", "bytes": format_size(value)}
+        return forms.get(self.unit, f"{value:.5g} {self.unit}")
 
 
 @dataclass
