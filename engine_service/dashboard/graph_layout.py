@@ -10,6 +10,7 @@ from engine_service.buildlog.report import Layer, Tensor
 
 BOX_WIDTH, BOX_HEIGHT = 232, 42
 _ROW_HEIGHT, _GAP, _MARGIN = 70, 20, 24
+_PULL_TO_MIDDLE = 0.2
 
 
 @dataclass(eq=False)
@@ -47,7 +48,7 @@ class Picture:
 def _connections(layers: Sequence[Layer]) -> dict[tuple[int, int], Tensor]:
     """By the positions of producer and consumer. Layers are listed as they run, so there can be no cycle."""
     producers: dict[str, int] = {}
-    found = {}
+    found: dict[tuple[int, int], Tensor] = {}
     for position, layer in enumerate(layers):
         found |= {(producers[tensor.name], position): tensor for tensor in layer.inputs if tensor.name in producers}
         producers |= {tensor.name: position for tensor in layer.outputs if tensor.name}
@@ -71,16 +72,19 @@ def _rows(count: int, links: Sequence[tuple[int, int]]) -> list[int]:
     return [used[row] for row in rows]
 
 
+def _mean_of_layers(places: dict[Box, float]) -> float:
+    """Passing edges count only where there is no layer, which keeps the main path straight."""
+    return fmean([x for box, x in places.items() if box.layer] or list(places.values()) or [0])
+
+
 def _spread(row: list[Box]) -> None:
     """Each box goes as near under its parents as its neighbours allow."""
-    wanted = {box: fmean(parent.centre_x for parent in box.parents) if box.parents else 0 for box in row}
+    wanted = {box: _mean_of_layers({parent: parent.centre_x for parent in box.parents}) for box in row}
     row.sort(key=wanted.__getitem__)
     row[0].centre_x = wanted[row[0]]
     for left, box in pairwise(row):
         box.centre_x = max(wanted[box], left.centre_x + (left.width + box.width) / 2 + _GAP)
-    # Layers weigh more than passing edges, which keeps the main path straight; the last term undoes drift.
-    weights = [box.width + 1 for box in row]
-    shift = sum((box.centre_x - wanted[box] * 0.8) * (box.width + 1) for box in row) / sum(weights)
+    shift = _mean_of_layers({box: box.centre_x - wanted[box] * (1 - _PULL_TO_MIDDLE) for box in row})
     for box in row:
         box.centre_x -= shift
 

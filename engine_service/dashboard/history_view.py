@@ -16,7 +16,7 @@ _BUILDS_PER_PAGE = 50
 class _Span(NamedTuple):
     title: str
     period_s: int
-    count: int
+    period_count: int
     time_format: str
 
 
@@ -54,7 +54,7 @@ def history_page(
         is_narrowed=any(wanted.model_dump().values()) or bool(cursor),
         states=get_args(BuildState),
         targets=fleet.list_targets(service),
-        periods=activity.recent_activity(service, time.time(), _SPANS[span].period_s, _SPANS[span].count),
+        periods=activity.recent_activity(service, time.time(), _SPANS[span].period_s, _SPANS[span].period_count),
         spans=_SPANS,
         span=span,
     )

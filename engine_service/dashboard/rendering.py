@@ -30,6 +30,12 @@ def format_milliseconds(time_ms: float) -> str:
     return f"{time_ms:.4f} ms" if time_ms < 1 else f"{time_ms:.2f} ms"
 
 
+def abridge(name: str, length: int) -> str:
+    """Cuts out the middle, since layers' names tend to share their start and differ at their end."""
+    head = length // 3
+    return name if len(name) <= length else f"{name[:head]}…{name[head + 1 - length :]}"
+
+
 def link_with(request: Request, **changes: object) -> str:
     """This page's address with some parameters changed. Empty ones are left out."""
     kept = [(name, value) for name, value in request.query_params.multi_items() if name not in changes]
@@ -39,7 +45,7 @@ def link_with(request: Request, **changes: object) -> str:
 
 templates = Jinja2Templates(Path(__file__).with_name("templates"))
 templates.env.filters.update(size=format_size, duration=format_duration, milliseconds=format_milliseconds)
-templates.env.filters.update(precision_colour=precision_colour, device_colour=device_colour)
+templates.env.filters.update(abridge=abridge, precision_colour=precision_colour, device_colour=device_colour)
 templates.env.tests["reformat"] = is_reformat
 templates.env.globals["link_with"] = link_with
 templates.env.trim_blocks = templates.env.lstrip_blocks = True

@@ -1,11 +1,13 @@
 """The history, and a build's overview, layers and graph, in a browser."""
 
 import re
+import time
 
 import pytest
 from playwright.sync_api import expect
 
 from engine_service.buildlog.report import Layer, Phase, Tensor
+from engine_service.builds.activity import recent_activity
 from engine_service.dashboard.charts import phase_timeline
 from engine_service.dashboard.graph_layout import BOX_WIDTH, lay_out
 from tests import models
@@ -130,3 +132,19 @@ def test_phases_lie_inside_those_that_contain_them():
         ("Tactic selection", 1),
         ("Compilation", 3),
     ]
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgresql"])
+def test_activity_counts_a_cache_hit_as_time_saved(request, shared_servers, database, tmp_path):
+    server = shared_servers(request, database)
+
+    def totals():
+        with server.stores() as service:
+            periods = recent_activity(service, time.time(), 3600, 24)
+        return [sum(getattr(one, name) for one in periods) for name in ("builds", "cache_hits", "saved_time_s")]
+
+    before, path = totals(), models.small(tmp_path)
+    built = server.client.build(path)
+    assert server.client.build(path).cached
+    import_log(server, tuned_log())
+    assert [now - then for now, then in zip(totals(), before, strict=True)] == pytest.approx([2, 1, built.build_time_s])
