@@ -170,3 +170,10 @@ def test_export_layer_info_writes_the_clients_file_in_a_form_that_explain_reads(
     assert [(layer["name"], layer["precision"], layer["onnx_nodes"]) for layer in run["layers"]] == [
         (layer.name, layer.precision, layer.onnx_nodes) for layer in server.client.layers(build["id"])
     ]
+
+
+def test_the_manifest_leaves_out_gpus_that_an_fp8_engine_cannot_run_on(client, tmp_path):
+    body = """g (float[16,16] x) => (float[16,16] y) <float s = {1.0}> {
+        q = QuantizeLinear <output_dtype = 17> (x, s)\n d = DequantizeLinear (q, s)\n y = MatMul (d, d) }"""
+    build = client.build(models.save(models.from_text(body, opset=21), tmp_path), {"precision": "fp8"})
+    assert client.manifest(build.id).compute_capabilities == [89, 120, 121]
