@@ -73,9 +73,9 @@ def attempt_timeline(build: Build, now: datetime) -> list[Bar]:
         start_s, end_s = offset_s(attempt.started_at), offset_s(attempt.finished_at)
         if start_s > free_since_s:
             bars.append(Bar("Queued", start_s - free_since_s, free_since_s, "unstated"))
-        label = f"Attempt {attempt.number}: {attempt.outcome or 'running'}"
-        colour = {"succeeded": "good", "failed": "bad", None: "accent"}.get(attempt.outcome, "unstated")
-        bars.append(Bar(label, end_s - start_s, start_s, colour))
+        outcome = attempt.outcome or build.state
+        colour = {"succeeded": "good", "failed": "bad", "running": "accent"}.get(outcome, "unstated")
+        bars.append(Bar(f"Attempt {attempt.number}: {outcome}", end_s - start_s, start_s, colour))
         free_since_s = end_s
     if build.state == "queued":
         bars.append(Bar("Queued", max(0, offset_s(None) - free_since_s), free_since_s, "unstated"))

@@ -47,11 +47,14 @@ class Picture:
 
 def _connections(layers: Sequence[Layer]) -> dict[tuple[int, int], Tensor]:
     """By the positions of producer and consumer. Layers are listed as they run, so there can be no cycle."""
-    producers: dict[str, int] = {}
+    # Several layers may write one tensor: that is how a concatenation costs nothing.
+    producers: dict[tuple[int | None, str], list[int]] = defaultdict(list)
     found: dict[tuple[int, int], Tensor] = {}
     for position, layer in enumerate(layers):
-        found |= {(producers[tensor.name], position): tensor for tensor in layer.inputs if tensor.name in producers}
-        producers |= {tensor.name: position for tensor in layer.outputs if tensor.name}
+        for tensor in layer.inputs:
+            found |= {(producer, position): tensor for producer in producers[layer.profile, tensor.name]}
+        for name in {tensor.name for tensor in layer.outputs if tensor.name}:
+            producers[layer.profile, name].append(position)
     return found
 
 

@@ -109,7 +109,11 @@ def graph_page(
     layer: int | None = None,
 ) -> Response:
     build = history.get_build(service, build_id)
-    context = _paged(_all_layers(service, build), _BOXES_PER_PAGE, page, layer)
+    every = _all_layers(service, build)
+    # Signals and waits touch no tensor, and can outnumber the layers that do.
+    wired = [one for one in every if one.inputs or one.outputs]
+    kept = [one for one in every if one.inputs or one.outputs or one.index == layer] if wired else every
+    context = _paged(kept, _BOXES_PER_PAGE, page, layer)
     drawn = context["rows"]
     return render(
         request,
@@ -119,6 +123,7 @@ def graph_page(
         box_size=(graph_layout.BOX_WIDTH, graph_layout.BOX_HEIGHT),
         colour=colour,
         marked_index=layer,
+        left_out_count=len(every) - len(kept),
         legend=charts.precision_mix(drawn) if colour == "precision" else charts.device_stretches(drawn),
         **context,
     )

@@ -124,6 +124,11 @@ def test_branches_of_the_graph_do_not_overlap():
     assert len(picture.edges) == 5
 
 
+def test_every_writer_of_a_concatenated_tensor_has_an_edge():
+    writers = [Layer(index, "part", outputs=[Tensor("joined")]) for index in range(2)]
+    assert len(lay_out([*writers, Layer(2, "reader", inputs=[Tensor("joined")])]).edges) == 2
+
+
 def test_phases_lie_inside_those_that_contain_them():
     phases = [Phase("parsing", 1), Phase("tactic-selection", 2), Phase("compilation", 3), Phase("engine-generation", 6)]
     assert [(bar.label, bar.start) for bar in phase_timeline(phases)] == [
