@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
-from typing import NamedTuple
+from itertools import chain, count, pairwise, repeat
 
 from engine_service.buildlog.prefixes import BRACKETED, find_prefixes, split_homemade_prefix
 
@@ -15,12 +14,8 @@ _USUAL_LEVEL = re.compile(r"(?:\[[^\]]{1,30}\] ){0,2}\[([VIWE])\] ").match
 _LAST_WORDS = ("&&&& FAILED", "Traceback (most", "Segmentation fault", "Aborted (core", "terminate called")
 _LAST_MESSAGE = re.compile(rb".*(?<!\] )(?=\[(?:\d\d/\d\d/\d{4}-|TensorRT\] |TRT\] |[VIWE]\] ))", re.DOTALL)
 
-
-class Row(NamedTuple):
-    line: int
-    column: int
-    """Where in the line it starts, counted from 1."""
-    text: str
+Row = tuple[int, int, str]
+"""Line, the column at which the row starts, and text. A plain tuple, since a log can have millions."""
 
 
 def cut_blocks(pieces: Iterable[bytes]) -> Iterator[bytes]:
@@ -50,15 +45,18 @@ def block_text(block: bytes) -> str:
 
 
 def split_rows(text: str, first_line: int, first_column: int) -> list[Row]:
-    rows, column = [], first_column
-    for number, line in enumerate(text.removesuffix("\n").split("\n"), first_line):
+    lines = text.removesuffix("\n").split("\n")
+    whole_lines = zip(count(first_line), chain([first_column], repeat(1)), lines, strict=False)
+    if max(map(len, lines)) <= _MAX_ROW_CHARS:
+        return list(whole_lines)
+    rows = []
+    for number, column, line in whole_lines:
         if len(line) <= _MAX_ROW_CHARS:
-            rows.append(Row(number, column, line))
+            rows.append((number, column, line))
         else:
             for start, end in pairwise([0, *(match.start() for match in BRACKETED.finditer(line)), len(line)]):
                 for cut in range(start, end, _MAX_ROW_CHARS):
-                    rows.append(Row(number, column + cut, line[cut : min(cut + _MAX_ROW_CHARS, end)]))
-        column = 1
+                    rows.append((number, column + cut, line[cut : min(cut + _MAX_ROW_CHARS, end)]))
     return rows
 
 

@@ -74,8 +74,8 @@ class _Index:
         for raw in cut_blocks(self._logs.read(self._log_id, offset)):
             text = block_text(raw)
             rows = split_rows(text, line, column)
-            fresh.append(_Block(offset, len(raw), line, column, "".join([level_of(row.text) for row in rows]).encode()))
-            offset, line, self.lines = offset + len(raw), line + text.count("\n"), rows[-1].line
+            fresh.append(_Block(offset, len(raw), line, column, "".join([level_of(row[2]) for row in rows]).encode()))
+            offset, line, self.lines = offset + len(raw), line + text.count("\n"), rows[-1][0]
             column = len(text) - text.rfind("\n") if "\n" in text else column + len(text)
         self.blocks[-1:], self._is_complete = fresh, is_complete
 
@@ -89,7 +89,7 @@ class _Index:
         unsearched = [block for block in self.blocks if needle not in block.matches]
         for block, text in zip(unsearched, self._texts(unsearched), strict=True):
             rows = split_rows(text, block.line, block.column) if needle in text.lower() else []
-            block.matches[needle] = bytes([needle in row.text.lower() for row in rows]).ljust(len(block.levels), b"\0")
+            block.matches[needle] = bytes([needle in row[2].lower() for row in rows]).ljust(len(block.levels), b"\0")
 
     def rows(self, block: _Block) -> list[Row]:
         return split_rows(next(self._texts([block])), block.line, block.column)
@@ -155,5 +155,5 @@ def _position(index: _Index, masks: list[bytes], place: tuple[int, int]) -> int:
     if not reached:
         return 0
     *earlier, last = masks[: len(reached)]
-    within = sum((row.line, row.column) <= place for row in compress(index.rows(reached[-1]), last))
+    within = sum(row[:2] <= place for row in compress(index.rows(reached[-1]), last))
     return max(sum(mask.count(1) for mask in earlier) + within - 1, 0)

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import Query, Request, Response
 
 from engine_service.api.routing import ServiceDep, router_for
-from engine_service.builds import history, results
+from engine_service.builds import history, layers, results
 from engine_service.builds.log_windows import Window, WindowQuery, read_window
 from engine_service.dashboard.rendering import page_router, render
 
@@ -16,7 +16,10 @@ _for_scripts = router_for("read", "pages")
 @router.get("/builds/{build_id}/log")
 def log_page(request: Request, service: ServiceDep, build_id: str, query: Annotated[WindowQuery, Query()]) -> Response:
     results.find_log(service, build_id, query.attempt)  # refuses an attempt that there never was
-    return render(request, "log.html", build=history.get_build(service, build_id), query=query)
+    build = history.get_build(service, build_id)
+    # An imported log can hold many runs, and each build opens at its own.
+    first_line = layers.get_run(service, build_id).first_line if build.imported else None
+    return render(request, "log.html", build=build, query=query, first_line=first_line or 1)
 
 
 @_for_scripts.get("/builds/{build_id}/log/rows")

@@ -141,13 +141,13 @@ async function open() {
   writeUrl();
   byId("plain-log").search = from.filters.attempt ? `attempt=${from.filters.attempt}` : "";
   byId("log-status").textContent = from.filters.search ? "Searching…" : "Reading the log…";
-  const facts = await fetchWindow(from, { count: 0, ...placeQuery(chosen) });
+  const facts = await fetchWindow(from, { count: 0, line: scroller.dataset.firstLine, ...placeQuery(chosen) });
   const there = facts && chosen ? await fetchWindow(from, { start: facts.position ?? 0, count: 1 }) : null;
   if (!facts || from !== view) return;
   showFacts(facts);
   showChosen(there?.rows.find(([line]) => line === chosen.line), facts.position);
   if (chosen) scroller.scrollTop = (facts.position - rowsInSight() / 3) * pixelsPerRow();
-  else scroller.scrollTop = facts.is_complete ? 0 : scroller.scrollHeight;
+  else scroller.scrollTop = facts.is_complete ? facts.position * pixelsPerRow() : scroller.scrollHeight;
   draw();
   follow(from);
 }
@@ -173,4 +173,5 @@ byId("go-to-line").addEventListener("change", ({ target }) => {
 byId("show-context").addEventListener("click", openInContext);
 scroller.addEventListener("scroll", draw, { passive: true });
 addEventListener("resize", draw);
-open();
+await open();
+if (chosen) byId("chosen-row").scrollIntoView({ block: "nearest" });

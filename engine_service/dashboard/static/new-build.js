@@ -6,13 +6,20 @@ import { formatSize, isModel, post, Refusal, roleOf, upload } from "./uploads.js
 
 const API = "/api/v1";
 const PLACE_BY_CODE = [[/^external-data/, "model"], [/target/, "target"], [/range|axis|unknown-input/, "profiles"]];
+// The server's own hints for these speak of flags.
+const FORM_HINTS = {
+  "missing-range": "Replace each ? with a size. A bound that you leave as it is takes the value of the others.",
+  "external-data-missing": "Drop that file here too.",
+  "int8-needs-calibration": "Drop an .npz or .npy file of sample inputs. To measure speed alone, add the option timing_only.",
+};
 const form = byId("new-build");
 const setup = JSON.parse(form.dataset.setup);
 let model = null;
 let latestCheck = 0;
 let pending = Promise.resolve(); // uploads and pasted lines, which a submission waits for
 
-function note({ severity, message, hint }, lead = "") {
+function note({ code, severity, message, hint }, lead = "") {
+  hint = FORM_HINTS[code] ?? hint;
   return element("div", { className: `note ${severity}` }, element("p", {}, lead + message), element("p", { className: "hint" }, hint));
 }
 

@@ -33,6 +33,7 @@ function boundField(input, range, bound) {
   const selectGap = () => field.value.includes("?") && field.setSelectionRange(field.value.indexOf("?"), field.value.indexOf("?") + 1);
   field.addEventListener("focus", selectGap);
   field.addEventListener("click", () => field.value === blank && selectGap());
+  field.addEventListener("paste", (event) => event.clipboardData.getData("text").includes("x") && field.select());
   field.addEventListener("input", () => {
     if (["", blank].includes(field.value.trim())) delete range[bound];
     else range[bound] = field.value;
