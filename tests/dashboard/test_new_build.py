@@ -1,0 +1,143 @@
+import re
+from pathlib import Path
+
+import httpx
+import numpy as np
+import onnx
+from playwright.sync_api import expect
+
+from engine_service.graph.example import example_model
+from tests import models
+
+MARKUP = "<img src=x onerror=alert(1)>'\""
+BUILD_URL = re.compile(r"/builds/\w+$")
+FAILED_LOG = (
+    "&&&& RUNNING TensorRT.trtexec # trtexec --onnx=a.onnx\n&&&& FAILED TensorRT.trtexec # trtexec --onnx=a.onnx\n"
+)
+
+
+def open_with(page, *paths):
+    page.goto("/new")
+    page.set_input_files("#files", paths)
+
+
+def submit(page, server):
+    page.get_by_role("button", name="Build", exact=True).click()
+    page.wait_for_url(BUILD_URL)
+    return server.client.get(page.url.rpartition("/")[2])
+
+
+def add_option(page, name):
+    page.get_by_label("Option to add").select_option(label=name)
+    page.get_by_role("button", name="Add", exact=True).click()
+
+
+def test_upload_watch_and_download(page, server, tmp_path):
+    weights = tmp_path / "weights.bin"
+    onnx.save(example_model(seed=81), tmp_path / "net.onnx", save_as_external_data=True, location=weights.name)
+    np.save(tmp_path / "samples.npy", np.ones((2, 3, 32, 32), np.float32))
+    open_with(page, weights, tmp_path / "samples.npy", tmp_path / "net.onnx")
+    expect(page.locator("#uploads progress[value='1']")).to_have_count(3)
+    expect(page.locator("#verdict")).to_have_text("Ready to build.")
+    build = submit(page, server)
+    assert build.name == "net" and build.options.samples
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download engine").first.click()
+    assert Path(download.value.path()).read_bytes() == server.http.get(f"/builds/{build.id}/engine").content
+
+
+def test_a_refused_form_can_be_fixed(page, server, tmp_path, expected_statuses):
+    expected_statuses.add(422)
+    open_with(page, models.small(tmp_path, batch="batch"))
+    expect(page.get_by_label("Largest shape of images")).to_have_value("?x3x32x32")
+    page.get_by_role("button", name="Build", exact=True).click()
+    expect(page.locator("[data-notes=images] .error")).to_contain_text("range")
+    for bound, size in (("Smallest", "2"), ("Largest", "4")):
+        page.get_by_label(f"{bound} shape of images").click()
+        page.keyboard.type(size)
+    add_option(page, "workspace")
+    page.get_by_label("workspace", exact=True).fill("plenty")
+    expect(page.locator("#verdict")).to_have_text("This cannot be built as it is.")
+    expect(page.locator(".note.error")).to_contain_text("is not a size")
+    page.get_by_label("workspace", exact=True).fill("1G")
+    expect(page.locator("#verdict")).to_have_text("Ready to build.")
+    options = submit(page, server).options
+    shapes = options.profiles[0]["images"]
+    assert (shapes.min[0], shapes.max[0], options.workspace_bytes) == (2, 4, 1 << 30)
+
+
+def test_a_pasted_line_fills_the_form_with_what_the_target_offers(page, tmp_path, expected_statuses):
+    expected_statuses.add(422)
+    open_with(page, models.small(tmp_path, batch="batch"))
+    page.get_by_label("Paste a trtexec line").fill("$ trtexec --fp16 --shapes=images:4x3x32x32 --useDLACore=0 | tee x")
+    expect(page.get_by_label("Option to add")).not_to_contain_text("dla_core")
+    page.keyboard.press("Tab")
+    expect(page.get_by_label("FP16", exact=True)).to_be_checked()
+    expect(page.get_by_label("Tuned for shape of images")).to_have_value("4x3x32x32")
+    expect(page.locator("#option-dla_core .error")).to_contain_text("no DLA support")
+    page.get_by_label("Remove dla_core").click()
+    expect(page.locator("#command")).to_contain_text("images:4x3x32x32")
+
+
+def test_a_rebuild_keeps_every_option(page, server, tmp_path):
+    model = server.http.post("/models", content=models.small(tmp_path, batch="batch").read_bytes()).json()
+    options = {
+        "precision": "fp16",
+        "profiles": [{"images": "1x3x32x32"}, {"images": {"min": "2x3x32x32", "max": "4x3x32x32"}}],
+        "workspace_bytes": (1 << 30) + 1,
+        "layer_precisions": {"conv1": "fp32"},
+        "min_cosine": 0.5,
+        "repair": False,
+    }
+    request = {"model": model["id"], "options": options, "name": "kept", "labels": {"a": "b=c"}, "priority": 3}
+    first = server.client.get(server.http.post("/builds", json=request).json()["id"])
+    page.goto(f"/new?from={first.id}")
+    again = submit(page, server)
+    assert again.id != first.id and (again.shared or again.cached)
+    assert (again.options, again.name, again.labels, again.priority) == (first.options, "kept", {"a": "b=c"}, 3)
+    for build in (first, again):
+        server.http.post(f"/builds/{build.id}/cancel")
+
+
+def test_a_matrix_starts_a_sweep(page, server):
+    page.goto("/new?example=1")
+    page.get_by_label("FP16", exact=True).check()
+    add_option(page, "workspace")
+    page.get_by_label("workspace", exact=True).fill("1G")
+    page.get_by_label("Sweep another value of workspace").click()
+    page.keyboard.type("2G")
+    page.get_by_role("button", name="Start a sweep of 4 builds").click()
+    page.wait_for_url(re.compile(r"/sweeps/\w+$"))
+    cells = server.http.post(f"/sweeps/{page.url.rpartition('/')[2]}/cancel").json()["items"]
+    assert [cell["values"] for cell in cells] == [
+        {"precision": precision, "workspace": size} for precision in ("tf32", "fp16") for size in ("1G", "2G")
+    ]
+
+
+def test_dropping_a_log_imports_it(page, server):
+    page.goto("/new")
+    make = "text => { const d = new DataTransfer(); d.items.add(new File([text], 'night.log')); return d; }"
+    page.dispatch_event("#drop-zone", "drop", {"dataTransfer": page.evaluate_handle(make, FAILED_LOG)})
+    page.wait_for_url(BUILD_URL)
+    build = server.client.get(page.url.rpartition("/")[2])
+    assert (build.imported, build.name, build.state) == (True, "night.log", "failed")
+
+
+def test_markup_in_names_is_inert(page, server, tmp_path, expected_statuses):
+    expected_statuses.add(422)
+    model = example_model(batch=MARKUP)
+    model.graph.input[0].name = model.graph.node[0].input[0] = model.producer_name = MARKUP
+    path = models.save(model, tmp_path, f"{MARKUP}.onnx")
+    (tmp_path / f"{MARKUP}.pt").write_bytes(b"\0\1\2")
+    open_with(page, path, tmp_path / f"{MARKUP}.pt")
+    for place in ("#drop-title", "#uploads", "#upload-notes", "#shapes .note"):
+        expect(page.locator(place)).to_contain_text(MARKUP)
+    assert page.locator("main img").count() == 0
+    page.goto(f"/new?model={server.http.post('/models', content=path.read_bytes()).json()['id']}")
+    expect(page.locator("#shapes code")).to_have_text(MARKUP)
+    assert page.locator("main img").count() == 0
+
+
+def test_the_served_example_is_the_example(server):
+    served = httpx.get(f"{server.url}/example.onnx", trust_env=False).content
+    assert onnx.load_from_string(served) == example_model()
