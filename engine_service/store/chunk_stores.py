@@ -1,5 +1,7 @@
 """Where the bytes of blobs lie."""
 
+import errno
+import shutil
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
@@ -9,6 +11,8 @@ from engine_service.store.database import Database
 from engine_service.store.tables import BlobChunkRow
 
 CHUNK_BYTES = 1 << 20
+# SQLite needs room even to delete, so a disk that blobs had filled could never be emptied again.
+_RESERVE_BYTES = 128 << 20
 
 
 def rechunk(pieces: Iterable[bytes]) -> Iterator[bytes]:
@@ -47,6 +51,8 @@ class DatabaseChunks:
 
     def write(self, storage_key: str, chunks: Iterable[bytes]) -> None:
         for position, chunk in enumerate(chunks):
+            if self._is_short_of_space():
+                raise OSError(errno.ENOSPC, "No space left on device, beyond the reserve")
             with self._database.write() as session:
                 row = {"storage_key": storage_key, "position": position, "data": chunk}
                 session.connection().execute(insert(BlobChunkRow), row)
@@ -64,6 +70,14 @@ class DatabaseChunks:
     def delete(self, storage_key: str) -> None:
         with self._database.write() as session:
             session.execute(delete(BlobChunkRow).filter_by(storage_key=storage_key))
+        if self._is_short_of_space():
+            self.compact()
+
+    def _is_short_of_space(self) -> bool:
+        return (
+            self._database.is_sqlite
+            and shutil.disk_usage(str(self._database.engine.url.database)).free < _RESERVE_BYTES
+        )
 
     def compact(self) -> None:
         self._database.compact()

@@ -93,7 +93,7 @@ class Database:
             for _ in range(0, free_pages, _PAGES_PER_VACUUM):
                 with self._one_writer:
                     sqlite_connection.executescript(f"PRAGMA incremental_vacuum({_PAGES_PER_VACUUM})")
-            sqlite_connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+            sqlite_connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
     def close(self) -> None:
         self.engine.dispose()

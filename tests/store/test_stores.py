@@ -3,6 +3,9 @@
 import gzip
 import hashlib
 import random
+import shutil
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -122,3 +125,14 @@ def test_an_empty_blob_and_a_source_that_fails(service):
 
     with pytest.raises(KeyError):
         upload_file(service, broken())
+
+
+def test_blobs_leave_sqlite_the_room_that_it_needs_to_delete_them(tmp_path, monkeypatch):
+    def on_a_small_disk(_):
+        return SimpleNamespace(free=(140 << 20) - sum(path.stat().st_size for path in tmp_path.iterdir()))
+
+    monkeypatch.setattr(shutil, "disk_usage", on_a_small_disk)
+    with closing(Service(Settings(data_dir=tmp_path))) as service:
+        with pytest.raises(OSError, match="No space"):
+            upload_file(service, [CONTENT] * 10)
+        assert upload_file(service, [CONTENT]).size_bytes == len(CONTENT)
