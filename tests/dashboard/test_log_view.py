@@ -55,10 +55,22 @@ def test_a_column_finds_its_message_in_a_log_of_one_line(page, server):
     expect(chosen).to_be_in_viewport()
 
 
+def test_each_run_of_a_log_opens_at_its_own_start(page, server):
+    runs = [
+        [f"&&&& RUNNING TensorRT.trtexec # {name}", *map(message, range(300)), f"&&&& FAILED TensorRT.trtexec # {name}"]
+        for name in ("first", "second")
+    ]
+    builds = server.http.post("/imports", content="\n".join(runs[0] + runs[1]).encode()).json()["builds"]
+    page.goto(f"/builds/{builds[1]['id']}/log")
+    expect(page.get_by_text(runs[1][0])).to_be_in_viewport()
+
+
 def test_a_running_build_is_followed_to_its_last_line(page, server, tmp_path):
-    build_id = server.http.post("/builds", files={"model": models.small(tmp_path).read_bytes()}).json()["id"]
+    build_id = server.http.post("/builds", files={"model": models.slow(tmp_path).read_bytes()}).json()["id"]
     page.goto(f"/builds/{build_id}/log")
+    expect(page.locator(".log-row span").first).to_be_visible()
     expect(page.locator("#log-status")).to_contain_text("live")
+    server.http.post(f"/builds/{build_id}/cancel")
     expect(page.locator("#log-status")).not_to_contain_text("live")
     lines = server.http.get(f"/builds/{build_id}/log").text.removesuffix("\n").split("\n")
     expect(page.locator(".log-row").last).to_have_text(f"{len(lines)}{lines[-1]}")
