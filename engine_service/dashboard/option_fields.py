@@ -4,7 +4,7 @@ from functools import cache
 from typing import Any
 
 from engine_service.options.build_options import FILE_OPTIONS, BuildOptions
-from engine_service.options.support import _ALWAYS_HONOURED
+from engine_service.options.support import ALWAYS_HONOURED
 from engine_service.wire.work import TargetStatus
 
 _HAVE_THEIR_OWN_FIELDS = ("precision", "profiles", "dims")
@@ -49,6 +49,6 @@ def describe_target(status: TargetStatus) -> dict[str, Any]:
         "online": status.online_workers,
         "queued": status.queued,
         "precisions": target.precisions,
-        "options": sorted({*target.options, *_ALWAYS_HONOURED}),
+        "options": sorted({*target.options, *ALWAYS_HONOURED}),
         "values": target.option_values,
     }

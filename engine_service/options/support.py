@@ -7,7 +7,7 @@ from engine_service.options.build_options import BuildOptions
 from engine_service.options.targets import Target
 
 # The service carries these out itself, whatever the builder.
-_ALWAYS_HONOURED = {
+ALWAYS_HONOURED = {
     *("precision", "profiles", "dims", "fixed_shapes", "cut_inputs", "cut_outputs", "repair"),
     *("samples", "timing_only", "check_accuracy", "min_cosine", "timing_cache", "shared_timing_cache", "measure"),
 }
@@ -35,7 +35,7 @@ def unmet_options(options: BuildOptions, target: Target) -> list[Evidence]:
         if precision not in target.precisions
     ]
     for name, value in options.non_defaults().items():
-        if name in _ALWAYS_HONOURED:
+        if name in ALWAYS_HONOURED:
             continue
         if name not in target.options:
             unmet.append(Evidence(_reason(name, target), subject=name))

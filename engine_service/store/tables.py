@@ -203,7 +203,7 @@ class AttemptRow(Base):
 
 class BuildRow(Base):
     __tablename__ = "builds"
-    __table_args__ = (Index(None, "state", "serial"), Index(None, "name", "serial"))
+    __table_args__ = (Index(None, "state", "serial"), Index(None, "name", "serial"), Index(None, "created_at"))
     serial: Mapped[int] = mapped_column(_Serial, primary_key=True)
     id: Mapped[str] = mapped_column(unique=True)
     job_id: Mapped[int] = mapped_column(ForeignKey("jobs.id"), index=True)

@@ -208,6 +208,7 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("serial", name=op.f("pk_builds")),
         sa.UniqueConstraint("id", name=op.f("uq_builds_id")),
     )
+    op.create_index(op.f("ix_builds_created_at"), "builds", ["created_at"], unique=False)
     op.create_index(op.f("ix_builds_job_id"), "builds", ["job_id"], unique=False)
     op.create_index(op.f("ix_builds_name_serial"), "builds", ["name", "serial"], unique=False)
     op.create_index(op.f("ix_builds_state_serial"), "builds", ["state", "serial"], unique=False)

@@ -11,6 +11,8 @@ from engine_service.builds.activity import recent_activity
 from engine_service.dashboard.charts import phase_timeline
 from engine_service.dashboard.graph_layout import BOX_WIDTH, lay_out
 from tests import models
+from tests.doubles.hardware import python_with
+from tests.repair.test_rewrites import FUSED, graph
 
 MARKUP = "<img src=x onerror=alert(1)>"
 BANNER = "TensorRT.trtexec [TensorRT v8601] # trtexec --onnx=m.onnx --fp16 --verbose\n"
@@ -110,6 +112,46 @@ def test_a_failure_leads_with_its_cause_and_can_be_retried(page, client, tmp_pat
     page.get_by_role("button", name="Retry").click()
     expect(page).not_to_have_url(re.compile(failed.id))
     expect(page.get_by_label("Verdict")).to_contain_text("SIGFPE")
+
+
+def test_repairs_and_measurements_are_shown(open_page, start_server, tmp_path):
+    server = start_server(builder_pythons=python_with(tmp_path / "python"))
+    repaired = server.client.build(models.save(graph(*FUSED[0]), tmp_path), {"measure": False}, target="tensorrt-rtx")
+    measured = server.client.build(models.small(tmp_path))
+    page = open_page(server)
+    page.goto(f"/builds/{repaired.id}")
+    expect(page.locator(".card", has_text="Repairs")).to_contain_text("FusedConv")
+    expect(page.get_by_role("link", name="For Triton")).to_have_count(0)
+    page.get_by_role("button", name="Copy").click()
+    expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    page.goto(f"/builds/{measured.id}")
+    expect(page.locator(".card", has_text="Accuracy and speed")).to_contain_text("1.25")
+    expect(page.get_by_role("link", name="For Triton")).to_be_visible()
+    page.goto(f"/builds/{measured.id}/layers")
+    expect(page.get_by_role("row", name="conv1")).to_contain_text("0.5")
+
+
+def test_a_large_engine_comes_in_pages_and_its_graph_moves_by_keys_and_mouse(page, server):
+    def tensor(number):
+        return [{"Name": f"t{number}", "Dimensions": [1], "Format/Datatype": "Half"}]
+
+    layers = [
+        {"Name": f"step{n}", "LayerType": "Cask", "Inputs": tensor(n), "Outputs": tensor(n + 1)} for n in range(450)
+    ]
+    build_id = server.http.post("/imports", json={"Layers": layers}).json()["builds"][0]["id"]
+    page.goto(f"/builds/{build_id}/layers?page=3")
+    expect(page.get_by_role("row", name="step")).to_have_count(50)
+    page.goto(f"/builds/{build_id}/graph?layer=420")
+    frame = page.locator("#graph")
+    expect(frame.locator("svg a")).to_have_count(50)
+    frame.press("+")
+    expect(page).to_have_url(re.compile("zoom=1.25"))
+    top_px = frame.evaluate("frame => frame.scrollTop")
+    page.mouse.move(100, 400)
+    page.mouse.down()
+    page.mouse.move(100, 300, steps=4)
+    page.mouse.up()
+    assert frame.evaluate("frame => frame.scrollTop") == pytest.approx(top_px + 100, abs=2)
 
 
 def test_branches_of_the_graph_do_not_overlap():

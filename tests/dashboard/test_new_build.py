@@ -8,6 +8,8 @@ from playwright.sync_api import expect
 
 from engine_service.graph.example import example_model
 from tests import models
+from tests.doubles.hardware import python_with
+from tests.servers import eventually
 
 MARKUP = "<img src=x onerror=alert(1)>'\""
 BUILD_URL = re.compile(r"/builds/\w+$")
@@ -112,6 +114,30 @@ def test_a_matrix_starts_a_sweep(page, server):
     assert [cell["values"] for cell in cells] == [
         {"precision": precision, "workspace": size} for precision in ("tf32", "fp16") for size in ("1G", "2G")
     ]
+
+
+def test_several_targets_start_a_sweep_and_each_attempt_has_its_log(open_page, start_server, tmp_path):
+    server = start_server(builder_pythons=python_with(tmp_path / "python", gate_path=str(tmp_path / "gate")))
+    page = open_page(server)
+    page.goto("/new?example=1")
+    for name in ("TensorRT 10.3.0 on Orin", "TensorRT-RTX"):
+        page.locator("#targets").get_by_label(name).check()
+    page.get_by_role("button", name="Start a sweep of 2 builds").click()
+    page.wait_for_url(re.compile(r"/sweeps/\w+$"))
+    builds = {
+        cell.build.target.builder: cell.build for cell in server.client.get_sweep(page.url.rpartition("/")[2]).items
+    }
+    assert set(builds) == {"tensorrt", "tensorrt-rtx"}
+
+    page.goto("about:blank")
+    eventually(lambda: b"at the gate" in b"".join(server.client.log(builds["tensorrt"].id)))
+    server.stop()
+    python_with(tmp_path / "python")
+    server.start().client.wait(builds["tensorrt"].id)
+    page.goto(f"/builds/{builds['tensorrt'].id}/log")
+    expect(page.get_by_text("Engine generation completed")).to_be_visible()
+    page.get_by_label("Attempt").select_option(label="Attempt 1: released")
+    expect(page.get_by_text("Waiting at the gate")).to_be_visible()
 
 
 def test_dropping_a_log_imports_it(page, server):
