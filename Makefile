@@ -2,7 +2,7 @@ PYTHON ?= python3
 PORT ?= 8000
 BIN := .venv/bin
 
-.PHONY: install demo test lint lock
+.PHONY: install demo test lint bench lock
 
 install: .venv/installed
 
@@ -23,6 +23,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# MODELS is a folder that holds minilm.onnx and resnet50.onnx; see docs/speed.md.
+bench: install
+	$(BIN)/python -m benchmarks.beside_polygraphy $(MODELS)
 
 # Needs uv. The pins cover every supported Python.
 lock:

@@ -69,7 +69,7 @@ def _is_npy(path: Path) -> bool:
 
 def _header(file: IO[bytes], size_bytes: int) -> Header:
     major, _ = npy.read_magic(file)
-    shape, _, dtype = (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(file)
+    shape, _, dtype = npy.read_array_header_1_0(file) if major == 1 else npy.read_array_header_2_0(file)
     if not dtype.hasobject and (
         min(shape, default=0) < 0 or file.tell() + math.prod(shape) * dtype.itemsize > size_bytes
     ):

@@ -1,6 +1,7 @@
 """Measures the values that flow through a model's main graph."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,7 +77,7 @@ class _Histogram:
     """Of magnitudes other than zero. Its range doubles as needed, so one pass over the samples is enough."""
 
     def __init__(self) -> None:
-        self._counts = np.zeros(_HISTOGRAM_BINS)
+        self._counts: NDArray[Any] = np.zeros(_HISTOGRAM_BINS)
         self._top = self._peak = 0.0
 
     def add(self, values: NDArray[np.float32]) -> None:
