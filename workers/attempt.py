@@ -1,6 +1,5 @@
 """Carries one attempt through to its report, whatever happens on the way."""
 
-import errno
 import logging
 import threading
 from functools import partial
@@ -13,7 +12,7 @@ from engine_service.client.work import AttemptClient
 from engine_service.errors import Evidence, Problem, ServiceError
 from engine_service.settings import limit_exceeded
 from engine_service.wire.work import AttemptReport, timeout_problem
-from workers.builder.failure import DISK_FULL_STATUS
+from workers.builder.failure import DISK_FULL_ERRNOS, DISK_FULL_STATUS
 from workers.discovery import Installation
 from workers.lease import Lease
 from workers.model_cache import ModelCache
@@ -85,7 +84,7 @@ def _explain(error: Exception, bench: Workbench) -> Problem:
         return error.problem
     if isinstance(error, ChildDied):
         return _explain_death(error, bench)
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if isinstance(error, OSError) and error.errno in DISK_FULL_ERRNOS:
         return _DISK_FULL
     logger.error("The worker met a fault of its own", exc_info=error)
     return Problem("internal-error", f"The worker met a fault of its own: {error!r}", "Its log has the details.")

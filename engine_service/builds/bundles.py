@@ -51,13 +51,13 @@ def triton_repository(service: Service, build_id: str) -> Iterator[bytes]:
 
 def bundle(service: Service, build_id: str) -> Iterator[bytes]:
     """An imported or failed build's has no engine or manifest."""
-    build, log_id = get_build(service, build_id), find_log(service, build_id).log_id
+    build, log = get_build(service, build_id), find_log(service, build_id)
     members = [
         _small("build.json", build.model_dump_json(indent=1).encode()),
         _small("layers.json", b"".join(as_json(partial(list_layers, service, build_id, LayerFilter())))),
         _small("graph.json", layer_info(service, build_id)),
     ]
-    if log_id and find_log(service, build_id).is_complete:
+    if (log_id := log.log_id) and log.is_complete:
         with service.database.read() as session:
             members.append(("build.log", session.get_one(LogRow, log_id).size_bytes, service.logs.read(log_id)))
     if build.engine:

@@ -78,8 +78,7 @@ def build_views(service: Service, session: Session, builds: Sequence[BuildRow]) 
 
 def _build_view(session: Session, build: BuildRow, online_targets: Collection[str]) -> Build:
     job = build.job
-    # A build that was cancelled or timed out has no part in what the shared work went on to produce.
-    has_result = build.state == job.state and build.error is None and job.finished_at is not None
+    has_result = build.follows_its_job and job.finished_at is not None
     report = (job.report if has_result else None) or {}
     outputs = {f.role: stored_file(f.blob) for f in job.files if has_result and f.role in get_args(OutputRole)}
     options = target = engine = waiting = None

@@ -17,7 +17,7 @@ _RUN = TypeAdapter(Run)
 
 def _job_with_result(session: Session, build_id: str) -> JobRow | None:
     build = find_build(session, build_id)
-    return build.job if build.state == build.job.state and build.error is None else None
+    return build.job if build.follows_its_job else None
 
 
 def get_run(service: Service, build_id: str) -> Run:

@@ -120,11 +120,7 @@ def missed_tactics(service: Service, build_id: str, limit: int) -> Page[MissedTa
         wanted = select(skipped, win_id).where(
             skipped.job_id == build.job_id, skipped.role.in_(_MEMORY_SKIPS), win_id.is_not(None)
         )
-        rows = (
-            session.execute(wanted.order_by(skipped.id).limit(limit)).all()
-            if build.state == build.job.state and not build.error
-            else []
-        )
+        rows = session.execute(wanted.order_by(skipped.id).limit(limit)).all() if build.follows_its_job else []
         here = _hits(service, session, [row[0] for row in rows])
         elsewhere = _hits(service, session, [session.get_one(TacticUseRow, row[1]) for row in rows])
     return Page(items=[MissedTactic(skipped=one, won=other) for one, other in zip(here, elsewhere, strict=True)])

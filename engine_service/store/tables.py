@@ -229,6 +229,11 @@ class BuildRow(Base):
         order_by="EventRow.id", cascade="all, delete-orphan", passive_deletes=True
     )
 
+    @property
+    def follows_its_job(self) -> bool:
+        """A build that was cancelled or timed out has no part in what the shared work went on to produce."""
+        return self.state == self.job.state and self.error is None
+
 
 class LabelRow(Base):
     __tablename__ = "build_labels"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import json
 import os
 import sys
@@ -10,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from .failure import DISK_FULL_STATUS, BuildFailure
+from .failure import DISK_FULL_ERRNOS, DISK_FULL_STATUS, BuildFailure
 
 # Imported on demand, since only some tasks need NumPy.
 _TASKS = {
@@ -31,7 +30,7 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
     except BuildFailure as failure:
         return {"error": failure.problem, "error_is_fallback": failure.see_log}
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in DISK_FULL_ERRNOS:
             raise
         os._exit(DISK_FULL_STATUS)  # there may be no room for an answer either
 
