@@ -27,7 +27,7 @@ from engine_service.client import Client
 from engine_service.errors import ServiceError
 from engine_service.store.blobs import is_unreferenced
 from engine_service.store.tables import AttemptRow, BlobChunkRow, BlobRow, JobRow, LogSegmentRow, LooseKeyRow
-from engine_service.wire.builds import ACTIVE_STATES
+from engine_service.wire.names import ACTIVE_STATES
 from tests import models
 from tests.backends import Broker, LoadBalancer, Postgres
 from tests.fleet.conftest import ADMIN_TOKEN, Fleet

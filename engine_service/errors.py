@@ -59,3 +59,13 @@ class ServiceError(Exception):
     @classmethod
     def of(cls, problem: Problem, *, status: int = 422) -> "ServiceError":
         return cls(problem.code, problem.message, problem.hint, problem.evidence, status=status)
+
+
+class ServerUnreachable(ServiceError):
+    def __init__(self, url: object, reason: object) -> None:
+        super().__init__(
+            "server-unreachable",
+            f"The server at {url} cannot be reached: {reason}",
+            "Check that it is running and that ENGINE_SERVICE_URL is right.",
+            status=503,
+        )

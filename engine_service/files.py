@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-_PIECE_BYTES = 1 << 20
+PIECE_BYTES = 1 << 20
 
 
 def pieces_of(file: IO[bytes]) -> Iterator[bytes]:
-    return iter(partial(file.read, _PIECE_BYTES), b"")
+    return iter(partial(file.read, PIECE_BYTES), b"")
 
 
 def read_pieces(path: Path) -> Iterator[bytes]:

@@ -11,7 +11,7 @@ from engine_service.errors import ServiceError
 from engine_service.options.targets import Target
 from engine_service.store.database import now, upsert
 from engine_service.store.tables import AttemptRow, BlobRow, BuildRow, JobRow, TargetRow, WorkerRow
-from engine_service.wire.builds import ACTIVE_STATES
+from engine_service.wire.names import ACTIVE_STATES
 from engine_service.wire.work import Announcement, TargetStatus, Welcome, Worker
 
 

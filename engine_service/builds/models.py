@@ -20,7 +20,7 @@ from engine_service.files import file_sha256, read_pieces, write_pieces
 from engine_service.graph.archives import is_archive
 from engine_service.graph.contracts import DescribeRequest, ModelDescription, Unpacked, UnpackRequest
 from engine_service.graph.locations import safe_location
-from engine_service.options.validation import did_you_mean
+from engine_service.options.suggestions import did_you_mean
 from engine_service.store.blobs import require_sha256
 from engine_service.store.database import now, upsert
 from engine_service.store.tables import BlobRow, Document, JobRow, ModelFileRow, ModelRow

@@ -9,7 +9,8 @@ from engine_service.builds.service import Service, release_blob
 from engine_service.builds.transitions import change_state, follow_requesters
 from engine_service.errors import ServiceError
 from engine_service.store.tables import BuildRow, JobRow, LogRow
-from engine_service.wire.builds import ACTIVE_STATES, Build
+from engine_service.wire.builds import Build
+from engine_service.wire.names import ACTIVE_STATES
 
 
 def cancel_build(service: Service, build_id: str) -> Build:

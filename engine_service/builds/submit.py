@@ -22,7 +22,8 @@ from engine_service.options.build_options import FILE_OPTIONS
 from engine_service.settings import limit_exceeded
 from engine_service.store.database import now
 from engine_service.store.tables import BlobRow, BuildRow, JobFileRow, JobRow, LabelRow, ModelRow, TokenRow
-from engine_service.wire.builds import ACTIVE_STATES, Build, BuildRequest
+from engine_service.wire.builds import Build, BuildRequest
+from engine_service.wire.names import ACTIVE_STATES
 
 
 def submit_build(service: Service, request: BuildRequest, submitted_by: str | None = None) -> Build:

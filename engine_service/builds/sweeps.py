@@ -20,7 +20,8 @@ from engine_service.builds.submit import is_cached, submit_build
 from engine_service.builds.trade_offs import rank
 from engine_service.errors import ServiceError
 from engine_service.options.build_options import BuildOptions
-from engine_service.options.validation import did_you_mean, validated
+from engine_service.options.suggestions import did_you_mean
+from engine_service.options.validation import validated
 from engine_service.settings import limit_exceeded
 from engine_service.store.database import now
 from engine_service.store.tables import BuildRow, Document, JobRow, SweepRow

@@ -12,7 +12,7 @@ from engine_service.builds.service import release_blob
 from engine_service.errors import Evidence, Problem
 from engine_service.store.database import now
 from engine_service.store.tables import AttemptRow, BuildRow, EventRow, JobRow
-from engine_service.wire.builds import ACTIVE_STATES, AttemptOutcome
+from engine_service.wire.names import ACTIVE_STATES, AttemptOutcome
 from engine_service.wire.work import OutputRole
 
 logger = logging.getLogger(__name__)

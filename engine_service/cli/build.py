@@ -1,19 +1,21 @@
 """The `build` and `check` commands."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from engine_service.cli.build_request import TAKES_TRTEXEC_FLAGS, Request, takes_request
 from engine_service.cli.connection import Connection, connected
-from engine_service.cli.output import describe_problem, print_json, say
-from engine_service.cli.summaries import print_build
-from engine_service.client import Client
-from engine_service.client.api import default_name
-from engine_service.client.transport import atomic_file
-from engine_service.wire.builds import Build, read_labels
+from engine_service.cli.output import print_json, say
+from engine_service.cli.summaries import print_build, print_findings
+from engine_service.client.local_files import atomic_file, default_name
+from engine_service.wire.names import ACTIVE_STATES, split_labels
+
+if TYPE_CHECKING:
+    from engine_service.client.documents import Document, DocumentClient
 
 
 @click.command(context_settings=TAKES_TRTEXEC_FLAGS)
@@ -45,16 +47,21 @@ def build(
     """
     if no_wait and request.files.keys() & {"saveEngine", "exportLayerInfo"}:
         raise click.UsageError("--saveEngine and --exportLayerInfo need the result, so they cannot go with --no-wait.")
-    fields |= {"name": fields["name"] or default_name(request.model_path), "labels": read_labels(labels)}
-    with connection.open() as client:
-        result = client.submit(**request.upload(client), **fields, cache=not no_cache, preflight=not no_preflight)
-        if not (no_wait or result.has_ended):
-            result = _wait_or_cancel(client, connection, result)
-        saved = _save_results(client, result, request.files) if result.engine else []
+    fields |= {
+        "name": fields["name"] or default_name(request.model.path),
+        "labels": split_labels(labels),
+        "cache": not no_cache,
+        "preflight": not no_preflight,
+    }
+    with connection.open_untyped() as client:
+        result = client.submit(request.upload(client) | fields)
+        if result["state"] in ACTIVE_STATES and not no_wait:
+            result = _wait_or_cancel(client, connection, result["id"])
+        saved = _save_results(client, result, request.files) if result["engine"] else []
     print_build(result, as_json=as_json)
     for path in saved:
         say(f"Saved {path}", err=as_json)
-    return int(result.state in ("failed", "cancelled"))
+    return int(result["state"] in ("failed", "cancelled"))
 
 
 @click.command(context_settings=TAKES_TRTEXEC_FLAGS)
@@ -63,33 +70,32 @@ def build(
 def check(connection: Connection, request: Request, as_json: bool) -> int:
     """List all that would block a build, without building. Takes the flags of `build`."""
     with connection.open() as client:
-        result = client.check(**request.upload(client))
+        result = client.check(**request.upload(client.documents))
     if as_json:
         print_json(result)
     else:
-        for finding in result.findings:
-            say(describe_problem(finding.severity.capitalize(), finding))
+        print_findings(map(asdict, result.findings))
         say(f"{'Blocked' if result.error else 'No blockers found'} for {result.target.title}.")
     return 2 if result.error else 0
 
 
-def _wait_or_cancel(client: Client, connection: Connection, queued: Build) -> Build:
+def _wait_or_cancel(client: "DocumentClient", connection: Connection, build_id: str) -> "Document":
     try:
-        return client.wait(queued.id, on_update=connection.progress.build)
+        return client.wait(build_id, on_update=connection.progress.build)
     except KeyboardInterrupt:
-        return client.cancel(queued.id)
+        return client.cancel(build_id)
     finally:
         connection.progress.close()
 
 
-def _save_results(client: Client, result: Build, files: dict[str, Path]) -> list[Path]:
+def _save_results(client: "DocumentClient", result: "Document", files: dict[str, Path]) -> list[Path]:
     saved = []
     if "saveEngine" in files:
-        saved.append(client.download_engine(result.id, files["saveEngine"]))
+        saved.append(client.download_engine(result, files["saveEngine"]))
     if "exportLayerInfo" in files:
         with atomic_file(files["exportLayerInfo"]) as partial_path:
-            partial_path.write_text(json.dumps(client.layer_info(result.id), indent=1), encoding="utf-8")
+            partial_path.write_text(json.dumps(client.layer_info(result["id"]), indent=1), encoding="utf-8")
         saved.append(files["exportLayerInfo"])
-    if "timingCacheFile" in files and "timing-cache" in result.files:
-        saved.append(client.download_file(result.id, "timing-cache", files["timingCacheFile"]))
+    if "timingCacheFile" in files and "timing-cache" in result["files"]:
+        saved.append(client.download_file(result, "timing-cache", files["timingCacheFile"]))
     return saved

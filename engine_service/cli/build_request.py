@@ -7,15 +7,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from engine_service.client import Client
+from engine_service.client.local_files import HashedFile
 from engine_service.errors import ServiceError
 from engine_service.options.command_line import split_command_line
 from engine_service.options.trtexec import parse_flags
 from engine_service.options.trtexec_flags import CLIENT_FILES, UPLOADED_FILES
+
+if TYPE_CHECKING:
+    from engine_service.client.documents import DocumentClient
 
 TAKES_TRTEXEC_FLAGS = {"ignore_unknown_options": True}
 
@@ -24,7 +27,7 @@ TAKES_TRTEXEC_FLAGS = {"ignore_unknown_options": True}
 class Request:
     """What the command line asks for, checked as far as it can be without a server."""
 
-    model_path: Path
+    model: HashedFile
     flags: str
     options: dict[str, Any]
     files: dict[str, Path]
@@ -46,18 +49,18 @@ class Request:
         sent = [word for word in parsed.words if not word.startswith(local_flags)]
         model_path = Path(arguments[0]) if arguments else files["onnx"]
         model_path.open("rb").close()
-        return cls(model_path, shlex.join(sent), _read_options_file(options_file), files)
+        return cls(HashedFile(model_path), shlex.join(sent), _read_options_file(options_file), files)
 
-    def upload(self, client: Client) -> dict[str, Any]:
+    def upload(self, client: "DocumentClient") -> dict[str, Any]:
         """Returns the fields of the request that name what was uploaded."""
         options = dict(self.options)
         for flag, option in UPLOADED_FILES.items():
             if flag in self.files:
                 # As with trtexec, a timing cache that does not exist yet starts empty.
                 is_new = flag == "timingCacheFile" and not self.files[flag].exists()
-                options[option] = client.upload_file(os.devnull if is_new else self.files[flag]).sha256
+                options[option] = client.upload_file(os.devnull if is_new else self.files[flag])["sha256"]
         return {
-            "model": client.upload_model(self.model_path),
+            "model": client.upload_model(self.model)["id"],
             "options": options,
             "trtexec": self.flags,
             "target": self.target,

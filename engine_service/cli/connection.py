@@ -1,19 +1,22 @@
 """Gives a command its client."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from engine_service.cli.output import json_option
 from engine_service.cli.progress import ProgressDisplay
 from engine_service.cli.setting_flags import setting_flags
-from engine_service.client import Client
 from engine_service.settings import Settings
+
+if TYPE_CHECKING:
+    from engine_service.client import Client
+    from engine_service.client.documents import DocumentClient
 
 url_option = click.option("--url", envvar="ENGINE_SERVICE_URL", help="The server. Default: the one on the data folder.")
 token_option = click.option("--token", envvar="ENGINE_SERVICE_TOKEN", help="Better set as ENGINE_SERVICE_TOKEN.")
@@ -29,7 +32,22 @@ class Connection:
     progress: ProgressDisplay = field(default_factory=ProgressDisplay)
 
     @contextmanager
-    def open(self) -> Iterator[Client]:
+    def open(self) -> Iterator["Client"]:
+        from engine_service.client import Client
+
+        with self._server_url() as url, Client(url, self.token, progress=self.progress.transfer) as client:
+            yield client
+
+    @contextmanager
+    def open_untyped(self) -> Iterator["DocumentClient"]:
+        from engine_service.client.documents import DocumentClient
+        from engine_service.client.transport import Transport
+
+        with self._server_url() as url, closing(Transport(url, self.token, self.progress.transfer)) as transport:
+            yield DocumentClient(transport)
+
+    @contextmanager
+    def _server_url(self) -> Iterator[str]:
         with ExitStack() as stack:
             url = self.url
             if not url:
@@ -37,7 +55,7 @@ class Connection:
 
                 url = stack.enter_context(DataFolder(self.data_dir).use_server())
             stack.callback(self.progress.close)
-            yield stack.enter_context(Client(url, self.token, progress=self.progress.transfer))
+            yield url
 
 
 def connected(command: Callable[..., Any]) -> Callable[..., Any]:

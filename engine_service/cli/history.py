@@ -7,7 +7,7 @@ import click
 from engine_service.cli.connection import Connection, connected
 from engine_service.cli.output import print_json, say
 from engine_service.cli.summaries import print_build, print_build_table
-from engine_service.wire.builds import BuildState
+from engine_service.wire.names import BuildState
 
 
 @click.command("list")
@@ -39,7 +39,7 @@ def list_builds(connection: Connection, as_json: bool, **filters: Any) -> None:
 @connected
 def show(connection: Connection, build_id: str, wait: bool, manifest: bool, as_json: bool) -> int:
     """Show one build."""
-    with connection.open() as client:
+    with connection.open_untyped() as client:
         build = client.get(build_id)
         if wait:
             build = client.wait(build_id, on_update=connection.progress.build)
@@ -48,7 +48,7 @@ def show(connection: Connection, build_id: str, wait: bool, manifest: bool, as_j
             print_json(client.manifest(build_id))
         else:
             print_build(build, as_json=as_json)
-    return int(wait and build.state != "succeeded")
+    return int(wait and build["state"] != "succeeded")
 
 
 @click.command()
@@ -56,7 +56,7 @@ def show(connection: Connection, build_id: str, wait: bool, manifest: bool, as_j
 @connected
 def cancel(connection: Connection, build_id: str, as_json: bool) -> None:
     """Cancel a queued or running build."""
-    with connection.open() as client:
+    with connection.open_untyped() as client:
         print_build(client.cancel(build_id), as_json=as_json)
 
 
@@ -65,10 +65,10 @@ def cancel(connection: Connection, build_id: str, as_json: bool) -> None:
 @connected
 def retry(connection: Connection, build_id: str, as_json: bool) -> int:
     """Send a build's request again, as a new build, and wait for it."""
-    with connection.open() as client:
-        build = client.wait(client.retry(build_id).id, on_update=connection.progress.build)
+    with connection.open_untyped() as client:
+        build = client.wait(client.retry(build_id)["id"], on_update=connection.progress.build)
     print_build(build, as_json=as_json)
-    return int(build.state != "succeeded")
+    return int(build["state"] != "succeeded")
 
 
 @click.command()

@@ -10,7 +10,7 @@ from engine_service.cli.connection import Connection, connected
 from engine_service.cli.output import print_json
 from engine_service.cli.summaries import print_build_table
 from engine_service.client import Client
-from engine_service.client.api import default_name
+from engine_service.client.local_files import default_name
 from engine_service.wire.builds import Build, BuildList, read_labels
 
 

@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 import click
 
-from engine_service.errors import Finding, Problem
+from engine_service.errors import Problem
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 
@@ -31,7 +31,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     say(tabulate(list(rows), headers, disable_numparse=True, missingval="-"))
 
 
-def describe_problem(heading: str, problem: Problem | Finding) -> str:
+def describe_problem(heading: str, problem: Problem) -> str:
     lines = [f"{heading} [{problem.code}]: {problem.message}"]
     for evidence in [item for item in problem.evidence if item.text not in problem.message][:_MOST_EVIDENCE_LINES]:
         place = f"line {evidence.line}" if evidence.line else evidence.subject

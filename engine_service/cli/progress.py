@@ -1,10 +1,10 @@
 """Progress bars on standard error, shown only on a terminal."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from engine_service.cli.output import say
-from engine_service.wire.builds import Build
 
 
 class ProgressDisplay:
@@ -19,12 +19,12 @@ class ProgressDisplay:
             if done_bytes >= total_bytes:
                 self.close()
 
-    def build(self, build: Build) -> None:
-        if self._show(f"Build {build.id}", bar_format="{desc} [{elapsed}]{postfix}"):
-            self._bar.set_postfix_str(repr(build.progress)[1:-1])
-        elif build.waiting and not self._said:  # a CI log should show why nothing happens
-            self._said = build.waiting
-            say(f"Build {build.id} is waiting. {build.waiting}", err=True)
+    def build(self, build: Mapping[str, Any]) -> None:
+        if self._show(f"Build {build['id']}", bar_format="{desc} [{elapsed}]{postfix}"):
+            self._bar.set_postfix_str(repr(build["progress"])[1:-1])
+        elif build["waiting"] and not self._said:  # a CI log should show why nothing happens
+            self._said = build["waiting"]
+            say(f"Build {build['id']} is waiting. {build['waiting']}", err=True)
 
     def close(self) -> None:
         if self._bar is not None:

@@ -38,4 +38,4 @@ def gc(connection: Connection, as_json: bool, **fields: Any) -> None:
 def pin(connection: Connection, build_id: str, off: bool, as_json: bool) -> None:
     """Keep a build from retention and deletion."""
     with connection.open() as client:
-        print_build(client.pin(build_id, pinned=not off), as_json=as_json)
+        print_build(client.pin(build_id, pinned=not off).model_dump(mode="json"), as_json=as_json)

@@ -1,49 +1,65 @@
 """A build, in words."""
 
-from engine_service.cli.output import describe_problem, print_json, print_table, say
+import json
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from engine_service.cli.output import describe_problem, print_table, say
+from engine_service.errors import Problem
 from engine_service.options.sizes import format_size
-from engine_service.wire.builds import Build
+from engine_service.wire.names import ACTIVE_STATES
+
+if TYPE_CHECKING:
+    from engine_service.wire.builds import Build
 
 
-def print_build(build: Build, *, as_json: bool) -> None:
+def print_build(build: Mapping[str, Any], *, as_json: bool) -> None:
+    """Takes the build's JSON document, which needs no pydantic."""
     if as_json:
-        print_json(build)
+        click.echo(json.dumps(build, indent=2))
         return
-    origin = " (from the cache)" if build.cached else " (imported)" if build.imported else ""
-    say(f"Build {build.id} {build.state}{origin}: {build.name}")
+    origin = " (from the cache)" if build["cached"] else " (imported)" if build["imported"] else ""
+    say(f"Build {build['id']} {build['state']}{origin}: {build['name']}")
+    engine, time_s = build["engine"], build["build_time_s"]
     facts = {
-        "Built for": build.built_for,
-        "Precision": build.options and build.options.precision_label,
-        "Status": not build.has_ended and build.progress,
-        "Labels": ", ".join(f"{key}={value}" for key, value in build.labels.items()),
-        "Time saved" if build.cached else "Build time": build.build_time_s and f"{build.build_time_s:.1f} s",
-        "Engine": build.engine and f"{format_size(build.engine.size_bytes)}, SHA-256 {build.engine.sha256}",
-        "Layers": build.layer_count,
-        "Accuracy": build.accuracy and build.accuracy.summary,
-        "Measured": build.measurement and build.measurement.summary,
-        "Reproduce": build.trtexec,
+        "Built for": build["built_for"],
+        "Precision": build["precision"],
+        "Status": build["state"] in ACTIVE_STATES and build["progress"],
+        "Labels": ", ".join(f"{key}={value}" for key, value in build["labels"].items()),
+        "Time saved" if build["cached"] else "Build time": time_s and f"{time_s:.1f} s",
+        "Engine": engine and f"{format_size(engine['size_bytes'])}, SHA-256 {engine['sha256']}",
+        "Layers": build["layer_count"],
+        "Accuracy": build["accuracy"] and build["accuracy"]["summary"],
+        "Measured": build["measurement"] and build["measurement"]["summary"],
+        "Reproduce": build["trtexec"],
     }
     for name, value in facts.items():
         if value:
             say(f"  {name + ':':<12}{value}")
-    for repair in build.repairs:
-        say(f"Repair [{repair.code}]: {repair.message}")
-    for finding in build.findings:
-        say(describe_problem(finding.severity.capitalize(), finding))
-    if build.error:
-        say(describe_problem("Error", build.error))
+    for repair in build["repairs"]:
+        say(f"Repair [{repair['code']}]: {repair['message']}")
+    print_findings(build["findings"])
+    if build["error"]:
+        say(describe_problem("Error", Problem.from_json(build["error"])))
 
 
-def print_build_table(builds: list[Build]) -> None:
+def print_findings(findings: Iterable[dict[str, Any]]) -> None:
+    for finding in findings:
+        say(describe_problem(finding["severity"].capitalize(), Problem.from_json(finding)))
+
+
+def print_build_table(builds: list["Build"]) -> None:
     print_table(["ID", "STATE", "NAME", "PRECISION", "BUILT FOR", "TIME", "SIZE", "CREATED"], map(_row, builds))
 
 
-def _row(build: Build) -> list[object]:
+def _row(build: "Build") -> list[object]:
     return [
         build.id,
         build.state,
         build.name,
-        build.options and build.options.precision_label,
+        build.precision,
         build.built_for,
         "cached" if build.cached else build.build_time_s and f"{build.build_time_s:.1f} s",
         build.engine and format_size(build.engine.size_bytes),

@@ -8,8 +8,10 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from engine_service.client.api import BuildClient, StrPath, build_path
-from engine_service.client.transport import atomic_file, segment
+from engine_service.client.api import BuildClient
+from engine_service.client.documents import build_path
+from engine_service.client.local_files import StrPath, atomic_file
+from engine_service.client.transport import segment
 from engine_service.errors import ServiceError
 from engine_service.files import pieces_of, write_pieces
 from engine_service.findings.difference import Difference
@@ -75,8 +77,7 @@ class Client(BuildClient):
 
     def export_triton(self, build_id: str, repository: StrPath, version: int = 1) -> Path:
         """Returns the model's folder. The engine goes first, so that Triton never sees a config without it."""
-        with self.transport.stream("GET", build_path(build_id, "/triton-config")) as response:
-            config = response.read()
+        config = b"".join(self.transport.read_pieces(build_path(build_id, "/triton-config")))
         folder = Path(repository, file_stem(self.get(build_id).name))
         (folder / str(version)).mkdir(parents=True, exist_ok=True)
         self.download_engine(build_id, folder / str(version) / "model.plan")
@@ -87,8 +88,7 @@ class Client(BuildClient):
     def export_bundle(self, build_id: str, destination: StrPath) -> Path:
         engine = self.get(build_id).engine
         with atomic_file(Path(destination)) as partial_path:
-            with self.transport.stream("GET", build_path(build_id, "/bundle.tar")) as response:
-                write_pieces(partial_path, response.iter_bytes())
+            write_pieces(partial_path, self.transport.read_pieces(build_path(build_id, "/bundle.tar")))
             if engine and _member_sha256(partial_path, engine.filename) != engine.sha256:
                 raise ServiceError(
                     "checksum-mismatch", "The bundle's engine is not the stored one.", "Export it again."

@@ -1,36 +1,33 @@
-"""HTTP requests, with refusals raised as `ServiceError` and transfers verified."""
+"""HTTP requests, with refusals raised as `ServiceError` and transfers verified.
+
+It uses urllib3 and no pydantic, since a cached build takes less time than httpx and pydantic need to load.
+"""
 
 import hashlib
-import os
-import secrets
-from collections.abc import Callable, Iterator, Mapping
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, unquote, urlencode
 
-import httpx
-from pydantic import BaseModel, ValidationError
+import urllib3
 
-from engine_service.errors import ServiceError
-from engine_service.files import pieces_of
-from engine_service.wire.common import ErrorBody, StoredFile
+from engine_service.client.local_files import atomic_file
+from engine_service.errors import Problem, ServerUnreachable, ServiceError
+from engine_service.files import PIECE_BYTES
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
 
 Progress = Callable[[str, int, int], None]
 """Called with what is being transferred, the bytes done, and the bytes in all."""
 
 _DOWNLOAD_TRIES = 3
 _GATEWAY_STATUSES = (502, 503, 504)
-
-
-class ServerUnreachable(ServiceError):
-    def __init__(self, url: object, reason: object) -> None:
-        super().__init__(
-            "server-unreachable",
-            f"The server at {url} cannot be reached: {reason}",
-            "Check that it is running and that ENGINE_SERVICE_URL is right.",
-            status=503,
-        )
+_CONNECT_TIMEOUT_S = 10.0
+_KEPT_CONNECTIONS = 20
 
 
 def segment(text: str) -> str:
@@ -38,90 +35,127 @@ def segment(text: str) -> str:
     return quote(text, safe="", errors="replace").replace(".", "%2E") or "%20"
 
 
-@contextmanager
-def atomic_file(destination: Path) -> Iterator[Path]:
-    """Yields a path beside the destination, which takes its place only if the block ends well."""
-    partial_path = destination.with_name(f".{destination.name[:100]}.{secrets.token_hex(4)}.part")
-    try:
-        yield partial_path
-        os.replace(partial_path, destination)
-    finally:
-        partial_path.unlink(missing_ok=True)
+def _basic_credentials(url: urllib3.util.Url, header: str) -> dict[str, str]:
+    return urllib3.make_headers(**{header: unquote(url.auth)}) if url.auth else {}  # type: ignore[arg-type]
+
+
+def _open_pool(url: urllib3.util.Url) -> urllib3.PoolManager:
+    """Honours HTTP_PROXY, HTTPS_PROXY and NO_PROXY, except for this machine."""
+    if url.scheme not in ("http", "https") or not url.host:
+        raise ValueError("it is no http:// or https:// address")
+    if url.host not in ("127.0.0.1", "localhost", "[::1]"):
+        from urllib.request import getproxies, proxy_bypass
+
+        proxy = getproxies().get(url.scheme) or getproxies().get("all")
+        if proxy and not proxy_bypass(url.netloc or url.host):
+            proxy = proxy if "://" in proxy else f"http://{proxy}"
+            credentials = _basic_credentials(urllib3.util.parse_url(proxy), "proxy_basic_auth")
+            return urllib3.ProxyManager(proxy, proxy_headers=credentials, maxsize=_KEPT_CONNECTIONS)
+    return urllib3.PoolManager(maxsize=_KEPT_CONNECTIONS)
 
 
 class Transport:
     def __init__(self, url: str, token: str | None, progress: Progress | None = None) -> None:
-        self.url = (url if "://" in url else f"http://{url}").rstrip("/")
         self._progress = progress or (lambda *_: None)
         token = (token or "").strip()
         try:
             if not (token.isascii() and token.isprintable()):
                 raise ValueError("the token holds characters that no token has")
-            self._http = httpx.Client(
-                base_url=f"{self.url}/api/v1",
-                headers={"Authorization": f"Bearer {token}"} if token else {},
-                timeout=httpx.Timeout(900, connect=10),
-                verify=self.url.startswith("https"),  # loading the certificates is slow, and plain HTTP needs none
-                trust_env=httpx.URL(self.url).host not in ("127.0.0.1", "localhost", "::1"),
-            )
-        except (httpx.InvalidURL, ValueError) as error:
+            address = urllib3.util.parse_url(url.strip() if "://" in url else f"http://{url.strip()}")
+            self._pool = _open_pool(address)
+        except ValueError as error:
             hint = "Check ENGINE_SERVICE_URL and ENGINE_SERVICE_TOKEN."
             raise ServiceError("invalid-setting", f"Cannot use {url!r}: {error}.", hint) from error
+        self.url = address._replace(auth=None).url.rstrip("/")
+        self._headers = {"Authorization": f"Bearer {token}"} if token else _basic_credentials(address, "basic_auth")
 
     def close(self) -> None:
-        self._http.close()
+        self._pool.clear()
 
     @contextmanager
-    def stream(self, method: str, path: str, **arguments: Any) -> Iterator[httpx.Response]:
-        if "params" in arguments:
-            arguments["params"] = {name: value for name, value in arguments["params"].items() if value is not None}
+    def stream(
+        self,
+        method: str,
+        path: str,
+        *,
+        params: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+        content: bytes | Iterable[bytes] | None = None,
+        timeout_s: float | None = 900,
+    ) -> Iterator[urllib3.BaseHTTPResponse]:
+        """Parameters that are None are left out."""
+        given = {name: value for name, value in (params or {}).items() if value is not None}
+        query = urlencode(given, doseq=True, errors="replace")
         try:
-            with self._http.stream(method, path, **arguments) as response:
-                if not response.is_success:
-                    raise self._refusal(response)
+            response = self._pool.urlopen(
+                method,
+                f"{self.url}/api/v1{path}" + (f"?{query}" if query else ""),
+                body=content,
+                headers={**self._headers, **(headers or {})},
+                timeout=urllib3.Timeout(
+                    connect=min(timeout_s or _CONNECT_TIMEOUT_S, _CONNECT_TIMEOUT_S), read=timeout_s
+                ),
+                retries=False,
+                redirect=False,
+                preload_content=False,
+            )
+            with response:  # one that is read to its end has already handed its connection back
+                if not 200 <= response.status < 300:
+                    raise self._refusal(response.status, response.read())
                 yield response
-        except httpx.TransportError as error:
-            raise ServerUnreachable(self.url, str(error) or type(error).__name__) from error
+        except urllib3.exceptions.HTTPError as error:
+            raise ServerUnreachable(self.url, error.__cause__ or error.__context__ or error) from error
 
-    def _refusal(self, response: httpx.Response) -> ServiceError:
+    def _refusal(self, status: int, answer: bytes) -> ServiceError:
         try:
-            return ServiceError.of(ErrorBody.model_validate_json(response.read()).error, status=response.status_code)
-        except ValidationError:
-            if response.status_code in _GATEWAY_STATUSES:
-                return ServerUnreachable(self.url, f"a proxy answered {response.status_code}")
-            message = f"{self.url} answered {response.status_code}, and not as engine-service does."
+            return ServiceError.of(Problem.from_json(json.loads(answer)["error"]), status=status)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            if status in _GATEWAY_STATUSES:
+                return ServerUnreachable(self.url, f"a proxy answered {status}")
+            message = f"{self.url} answered {status}, and not as engine-service does."
             hint = "Check ENGINE_SERVICE_URL, and the limits of any proxy in between."
-            return ServiceError("unexpected-response", message, hint, status=response.status_code)
+            return ServiceError("unexpected-response", message, hint, status=status)
 
-    def request(self, method: str, path: str, body: BaseModel | None = None, **arguments: Any) -> Any:
-        """Returns the answer's JSON, or None if it has none."""
+    def request(
+        self, method: str, path: str, body: "BaseModel | dict[str, Any] | None" = None, **arguments: Any
+    ) -> Any:
+        """Returns the answer's JSON, or None if it has none. `arguments` are those of `stream`."""
         if body is not None:
-            arguments["json"] = body.model_dump(mode="json", exclude_defaults=True)
+            document = body if isinstance(body, dict) else body.model_dump(mode="json", exclude_defaults=True)
+            arguments["content"] = json.dumps(document).encode()
+            arguments["headers"] = {"Content-Type": "application/json", **arguments.get("headers", {})}
         with self.stream(method, path, **arguments) as response:
-            if not response.read():
-                return None
+            answer = response.read()
             try:
-                return response.json()
+                return json.loads(answer) if answer else None
             except ValueError:
-                raise self._refusal(response) from None
+                raise self._refusal(response.status, answer) from None
+
+    def read_pieces(self, path: str, **arguments: Any) -> Iterator[bytes]:
+        """The answer's bytes as they arrive."""
+        with self.stream("GET", path, **arguments) as response:
+            yield from iter(partial(response.read1, PIECE_BYTES), b"")
 
     def upload(
         self, method: str, path: str, source: Path, params: Mapping[str, Any], headers: Mapping[str, str] | None = None
     ) -> Any:
-        size_bytes = source.stat().st_size
+        with source.open("rb") as file:
+            size_bytes = source.stat().st_size
 
-        def content() -> Iterator[bytes]:
-            with source.open("rb") as file:
-                for chunk in pieces_of(file):
-                    yield chunk
+            def content() -> Iterator[bytes]:
+                # Never past the announced length: a log may still be growing.
+                while piece := file.read(min(PIECE_BYTES, size_bytes - file.tell())):
+                    yield piece
                     self._progress(f"Uploading {source.name}", file.tell(), size_bytes)
+                if file.tell() < size_bytes:
+                    raise ServiceError("file-error", f"{source} shrank while it was sent.", "Send it once it is whole.")
 
-        all_headers = {"Content-Length": str(size_bytes), "Content-Type": "application/octet-stream", **(headers or {})}
-        return self.request(method, path, params=params, headers=all_headers, content=content())
+            described = {"Content-Length": str(size_bytes), "Content-Type": "application/octet-stream"}
+            return self.request(
+                method, path, params=params, headers={**described, **(headers or {})}, content=content()
+            )
 
-    def download(
-        self, path: str, expected: StoredFile, destination: Path, headers: Mapping[str, str] | None = None
-    ) -> None:
+    def download(self, path: str, sha256: str, destination: Path, headers: Mapping[str, str] | None = None) -> None:
         """A broken transfer resumes. The file appears only when it is whole and its hash is right."""
         digest = hashlib.sha256()
         with atomic_file(destination) as partial_path, partial_path.open("wb") as file:
@@ -129,17 +163,18 @@ class Transport:
                 resume = {"Range": f"bytes={file.tell()}-"} if file.tell() else {}
                 try:
                     with self.stream("GET", path, headers={**(headers or {}), **resume}) as response:
-                        for chunk in response.iter_bytes():
-                            digest.update(chunk)
-                            file.write(chunk)
-                            self._progress(f"Downloading {destination.name}", file.tell(), expected.size_bytes)
+                        size_bytes = file.tell() + int(response.headers.get("Content-Length", 0))
+                        while piece := response.read(PIECE_BYTES):
+                            digest.update(piece)
+                            file.write(piece)
+                            self._progress(f"Downloading {destination.name}", file.tell(), size_bytes)
                     break
                 except ServerUnreachable:
                     if not tries_left:
                         raise
-            if digest.hexdigest() != expected.sha256:
+            if digest.hexdigest() != sha256:
                 raise ServiceError(
                     "checksum-mismatch",
-                    f"The download has SHA-256 {digest.hexdigest()}, not {expected.sha256}, so it was discarded.",
+                    f"The download has SHA-256 {digest.hexdigest()}, not {sha256}, so it was discarded.",
                     "Download it again; if that fails too, look at any proxy in between.",
                 )

@@ -26,10 +26,10 @@ class WorkerClient:
         self._path = f"/workers/{worker_id}"
 
     def announce(self, announcement: Announcement, timeout_s: float = _SHORT_REQUEST_S) -> Welcome:
-        return Welcome.model_validate(self._transport.request("PUT", self._path, announcement, timeout=timeout_s))
+        return Welcome.model_validate(self._transport.request("PUT", self._path, announcement, timeout_s=timeout_s))
 
     def claim(self) -> "AttemptClient | None":
-        answer = self._transport.request("POST", f"{self._path}/claim", timeout=_SHORT_REQUEST_S)
+        answer = self._transport.request("POST", f"{self._path}/claim", timeout_s=_SHORT_REQUEST_S)
         return None if answer is None else AttemptClient(self._transport, Assignment.model_validate(answer))
 
 
@@ -45,16 +45,16 @@ class AttemptClient:
         timeout_s = self.assignment.lease_s / 3
         path, beat = f"{self._path}/heartbeat", Heartbeat(phase=phase)
         return HeartbeatReply.model_validate(
-            self._transport.request("POST", path, beat, headers=self._headers, timeout=timeout_s)
+            self._transport.request("POST", path, beat, headers=self._headers, timeout_s=timeout_s)
         )
 
     def download_input(self, file: StoredFile, destination: Path) -> None:
-        self._transport.download(f"{self._path}/inputs/{file.sha256}", file, destination, self._headers)
+        self._transport.download(f"{self._path}/inputs/{file.sha256}", file.sha256, destination, self._headers)
 
     def append_log(self, offset: int, text: bytes) -> None:
         path, params = f"{self._path}/log", {"offset": offset}
         self._transport.request(
-            "PUT", path, params=params, content=text, headers=self._headers, timeout=_SHORT_REQUEST_S
+            "PUT", path, params=params, content=text, headers=self._headers, timeout_s=_SHORT_REQUEST_S
         )
 
     def upload_output(self, role: OutputRole, source: Path) -> None:

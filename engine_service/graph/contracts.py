@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, computed_field
 
 from engine_service.errors import Finding
 from engine_service.options.build_options import BuildOptions
@@ -93,6 +93,7 @@ class Accuracy(BaseModel):
     reason: str | None = None
     """Why it was not run."""
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def summary(self) -> str:
         if self.status == "not-run":

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from engine_service.options import trtexec_flags as table
 from engine_service.options.build_options import BuildOptions
-from engine_service.options.shapes import Profile, format_shape
+from engine_service.options.shape_text import format_shape
+from engine_service.options.shapes import Profile
 from engine_service.options.sizes import MIB
 from engine_service.options.targets import Target
 

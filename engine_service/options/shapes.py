@@ -1,25 +1,10 @@
-"""Shapes, shape ranges and optimisation profiles."""
+"""Shape ranges and optimisation profiles."""
 
-import re
-from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
-_SHAPE = re.compile(r"-?\d{1,18}(?:x-?\d{1,18})*", re.ASCII)
-
-
-def parse_shape(text: str) -> list[int]:
-    cleaned = text.strip().lower().replace("\N{MULTIPLICATION SIGN}", "x")
-    if cleaned == "scalar":
-        return []
-    if not _SHAPE.fullmatch(cleaned):
-        raise ValueError(f"{text!r} is not a shape; write it as 1x3x224x224, or 'scalar' for rank 0")
-    return [int(size) for size in cleaned.split("x")]
-
-
-def format_shape(shape: Sequence[int | str | None]) -> str:
-    return "x".join("?" if size is None else str(size) for size in shape) or "scalar"
+from engine_service.options.shape_text import format_shape, parse_shape
 
 
 def _shape_from_text(value: Any) -> Any:

@@ -8,9 +8,9 @@ from typing import Any
 
 from engine_service.errors import Evidence, Finding, ServiceError
 from engine_service.options import trtexec_flags as table
-from engine_service.options.shapes import parse_shape
+from engine_service.options.shape_text import parse_shape
 from engine_service.options.sizes import format_size, parse_size_bytes
-from engine_service.options.validation import did_you_mean
+from engine_service.options.suggestions import did_you_mean
 
 _BOUNDS = ("min", "opt", "max")
 # These also take their value after a space, which trtexec's own flags never do.

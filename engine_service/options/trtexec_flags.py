@@ -1,8 +1,11 @@
 """The table of trtexec's flags, and the service's own flags in the same style."""
 
-from engine_service.options.build_options import Precision
+from typing import TYPE_CHECKING
 
-PRECISION_SWITCHES: dict[str, Precision] = {
+if TYPE_CHECKING:  # the command line reads flags without loading pydantic
+    from engine_service.options.build_options import Precision
+
+PRECISION_SWITCHES: dict[str, "Precision"] = {
     "fp16": "fp16",
     "bf16": "bf16",
     "int8": "int8",

@@ -1,23 +1,16 @@
 """Turns pydantic's complaints into the service's error shape."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from difflib import get_close_matches
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from engine_service.errors import Evidence, ServiceError
+from engine_service.options.suggestions import did_you_mean
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
 _MOST_COMPLAINTS = 20
-
-
-def did_you_mean(name: str, known_names: Iterable[str]) -> str:
-    """A sentence, with a leading space, that suggests the nearest name; or nothing."""
-    by_lowercase = {known.lower(): known for known in known_names}
-    nearest = get_close_matches(name.lower()[:200], by_lowercase, n=1)
-    return f" Did you mean {by_lowercase[nearest[0]]}?" if nearest else ""
 
 
 def invalid_input(code: str, errors: Sequence[Mapping[str, Any]], known_names: Iterable[str] = ()) -> ServiceError:

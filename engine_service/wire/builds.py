@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 from engine_service.buildlog.report import Memory
 from engine_service.errors import Finding, Problem
@@ -14,18 +14,7 @@ from engine_service.options.routing import TargetRequirements
 from engine_service.options.targets import Target
 from engine_service.options.validation import validated
 from engine_service.wire.common import Name, RequestBody, StoredFile
-
-BuildState = Literal["queued", "running", "succeeded", "failed", "cancelled", "incomplete"]
-AttemptOutcome = Literal["succeeded", "failed", "cancelled", "released", "lost"]
-ACTIVE_STATES = ("queued", "running")
-OUTPUT_FILENAMES = {
-    "prepared-model": "prepared.onnx",
-    "prepared-data": "prepared.onnx.data",
-    "calibration-cache": "calibration.cache",
-    "timing-cache": "timing.cache",
-    "layer-info": "layers.json",
-}
-"""What a build can produce beside its engine, by role."""
+from engine_service.wire.names import ACTIVE_STATES, AttemptOutcome, BuildState, split_labels
 
 LabelKey = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f=]{1,100}$")]
 LabelValue = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]{0,500}$")]
@@ -37,8 +26,7 @@ class _Labelled(BaseModel):
 
 
 def read_labels(pairs: Iterable[str]) -> dict[str, str]:
-    """From KEY=VALUE texts."""
-    return validated(_Labelled, {"labels": dict(pair.partition("=")[::2] for pair in pairs)}).labels
+    return validated(_Labelled, {"labels": split_labels(pairs)}).labels
 
 
 class BuildRequest(RequestBody):
@@ -135,6 +123,7 @@ class Measurement(BaseModel):
     """With one inference in flight at a time."""
     accuracy: Accuracy
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def summary(self) -> str:
         speed = f"median {self.median_ms:.3f} ms, p99 {self.p99_ms:.3f} ms, {self.throughput_qps:.0f} a second"
@@ -208,6 +197,12 @@ class Build(BaseModel):
         outputs = next((check.outputs for check in checks if check and check.outputs), [])
         return min((-1.0 if output.cosine is None else output.cosine for output in outputs), default=None)
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def precision(self) -> str | None:
+        return self.options.precision_label if self.options else None
+
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def progress(self) -> str:
         queued = self.queue_position and f"number {self.queue_position} in the queue"
@@ -216,6 +211,7 @@ class Build(BaseModel):
         )
         return (self.waiting or self.phase or queued or self.state) + estimate
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def built_for(self) -> str:
         if self.target:

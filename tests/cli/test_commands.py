@@ -12,7 +12,6 @@ import pytest
 
 from engine_service.cli.local_server import DataFolder
 from engine_service.client import ServiceError
-from engine_service.wire.common import StoredFile
 from tests import models
 from tests.servers import COMMAND, environment, eventually, run_cli
 
@@ -80,9 +79,8 @@ def test_cancel(server, tmp_path):
 def test_a_download_that_does_not_match_never_appears(client, tmp_path):
     build = client.build(models.small(tmp_path))
     (tmp_path / "out").mkdir()
-    wrong = StoredFile(sha256="0" * 64, size_bytes=build.engine.size_bytes)
     with pytest.raises(ServiceError, match="discarded"):
-        client.transport.download(f"/builds/{build.id}/engine", wrong, tmp_path / "out/x.engine")
+        client.transport.download(f"/builds/{build.id}/engine", "0" * 64, tmp_path / "out/x.engine")
     assert list((tmp_path / "out").iterdir()) == []
 
 

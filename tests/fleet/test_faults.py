@@ -22,7 +22,7 @@ from engine_service.errors import ServiceError
 from engine_service.store.blobs import is_unreferenced
 from engine_service.store.chunk_stores import CHUNK_BYTES
 from engine_service.store.tables import BlobChunkRow, BlobRow, JobFileRow, JobRow, LooseKeyRow
-from engine_service.wire.builds import ACTIVE_STATES
+from engine_service.wire.names import ACTIVE_STATES
 from engine_service.wire.work import Announcement, AttemptReport
 from tests import models
 from tests.backends import Broker, LoadBalancer

@@ -13,7 +13,7 @@ from engine_service.graph.accuracy.input_shapes import Axis, axes_of
 from engine_service.graph.accuracy.sample_files import SAVING_HINT, UNNAMED, Header, read_array, read_headers
 from engine_service.graph.contracts import TensorInfo
 from engine_service.options.build_options import BuildOptions
-from engine_service.options.shapes import format_shape
+from engine_service.options.shape_text import format_shape
 
 Arrays = dict[str, NDArray[Any]]
 

@@ -6,7 +6,7 @@ from engine_service.findings.operators import STANDARD_OPERATORS
 from engine_service.graph.preflight.faults import Fault
 from engine_service.graph.preflight.sites import Site
 from engine_service.graph.preflight.subject import Subject
-from engine_service.options.validation import did_you_mean
+from engine_service.options.suggestions import did_you_mean
 
 
 def _names(text: str) -> frozenset[str]:

@@ -13,7 +13,7 @@ from engine_service.graph.precision.structure import name_nodes
 from engine_service.graph.preflight.sites import Site
 from engine_service.graph.preflight.subject import Subject
 from engine_service.graph.walk import all_nodes
-from engine_service.options.validation import did_you_mean
+from engine_service.options.suggestions import did_you_mean
 
 _DEFAULT_RTX_CAPABILITIES = (80, 86, 89, 120, 121)
 _LEAST_CAPABILITY = {"bf16": 80, "fp8": 89, "fp4": 100}

@@ -12,8 +12,9 @@ from engine_service.graph.preflight.example_flags import example_flags
 from engine_service.graph.preflight.profiles import BOUNDS, is_dynamic, value_count
 from engine_service.graph.preflight.shape_tensors import READ_ON_DEVICE, ShapeUse
 from engine_service.graph.preflight.subject import Subject
-from engine_service.options.shapes import AxisRange, Profile, ShapeRange, format_shape
-from engine_service.options.validation import did_you_mean
+from engine_service.options.shape_text import format_shape
+from engine_service.options.shapes import AxisRange, Profile, ShapeRange
+from engine_service.options.suggestions import did_you_mean
 
 _STATE_THE_RANK = "Give the input a shape with --fix-shapes, or export the model with its input shapes."
 

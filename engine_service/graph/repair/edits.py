@@ -10,8 +10,8 @@ from engine_service.graph.describe import tensor_info
 from engine_service.graph.repair.inference import inferred_values
 from engine_service.graph.walk import nested_nodes, runtime_inputs, subgraphs
 from engine_service.options.build_options import BuildOptions
-from engine_service.options.shapes import format_shape
-from engine_service.options.validation import did_you_mean
+from engine_service.options.shape_text import format_shape
+from engine_service.options.suggestions import did_you_mean
 
 
 def apply_edits(model: ModelProto, options: BuildOptions) -> list[Repair]:

@@ -1,0 +1,117 @@
+"""The calls on the way from a model to its engine, in plain JSON documents.
+
+`engine-service build` uses these alone, and so starts without pydantic. The typed client wraps them.
+"""
+
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from engine_service.client.local_files import HashedFile, StrPath, default_name
+from engine_service.client.transport import Transport, segment
+from engine_service.errors import ServiceError
+from engine_service.graph.locations import safe_location
+from engine_service.settings import limit_exceeded
+from engine_service.wire.names import ACTIVE_STATES, OUTPUT_FILENAMES
+
+Document = dict[str, Any]
+
+_LARGEST_UNCHECKED_UPLOAD_BYTES = 256 << 20
+_LONG_POLL_S = 30.0
+_UPDATE_INTERVAL_S = 0.5
+_OUTAGE_PATIENCE_S = 60.0
+
+
+def build_path(build_id: str, suffix: str = "") -> str:
+    return f"/builds/{segment(build_id)}{suffix}"
+
+
+class DocumentClient:
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+
+    def upload_model(self, onnx: HashedFile, name: str | None = None) -> Document:
+        model = self._upload_once("/models", onnx, {"name": name or default_name(onnx.path)})
+        # The locations are checked here too, so that no server can talk a client into sending other files.
+        beside = {location: onnx.path.parent / safe_location(location) for location in model["missing_files"]}
+        files = {location: self.upload_file(file)["sha256"] for location, file in beside.items() if file.is_file()}
+        return self._ask("POST", f"/models/{segment(model['id'])}/files", {"files": files}) if files else model
+
+    def upload_file(self, path: StrPath) -> Document:
+        return self._upload_once("/files", HashedFile(path), {})
+
+    def _upload_once(self, collection: str, file: HashedFile, params: Mapping[str, str]) -> Document:
+        size_bytes = file.path.stat().st_size
+        if size_bytes > _LARGEST_UNCHECKED_UPLOAD_BYTES:  # a refusal would come only at the end
+            limit_bytes = self._ask("GET", "/limits")["max_upload_bytes"]
+            if size_bytes > limit_bytes:
+                raise limit_exceeded(file.path.name, "max_upload_bytes", limit_bytes)
+        try:
+            return self._ask("GET", f"{collection}/{file.sha256}")
+        except ServiceError as error:
+            if error.problem.code != "not-found":
+                raise
+        return dict(self.transport.upload("POST", collection, file.path, {**params, "sha256": file.sha256}))
+
+    def submit(self, request: Document) -> Document:
+        return self._ask("POST", "/builds", request)
+
+    def check(self, request: Document) -> Document:
+        return self._ask("POST", "/checks", request)
+
+    def get(self, build_id: str, wait_s: float = 0) -> Document:
+        return self._ask("GET", build_path(build_id), params={"wait": wait_s})
+
+    def cancel(self, build_id: str) -> Document:
+        return self._ask("POST", build_path(build_id, "/cancel"))
+
+    def retry(self, build_id: str) -> Document:
+        return self._ask("POST", build_path(build_id, "/retry"))
+
+    def manifest(self, build_id: str) -> Document:
+        return self._ask("GET", build_path(build_id, "/manifest"))
+
+    def wait(
+        self, build_id: str, timeout_s: float = float("inf"), on_update: Callable[[Document], None] | None = None
+    ) -> Document:
+        deadline, answered_at = time.monotonic() + timeout_s, time.monotonic()
+        while True:
+            remaining_s = max(deadline - time.monotonic(), 0)
+            try:
+                build = self.get(build_id, min(_UPDATE_INTERVAL_S if on_update else _LONG_POLL_S, remaining_s))
+            except ServiceError as error:
+                if error.status != 503 or not remaining_s or time.monotonic() - answered_at > _OUTAGE_PATIENCE_S:
+                    raise
+                time.sleep(_UPDATE_INTERVAL_S)
+                continue
+            answered_at = time.monotonic()
+            if build["state"] not in ACTIVE_STATES or answered_at >= deadline:
+                return build
+            if on_update:
+                on_update(build)
+
+    def download_engine(self, build: Document, destination: StrPath) -> Path:
+        # Where there is no engine, the request for the manifest is refused with the reason.
+        engine = build["engine"] or self.manifest(build["id"])["engine"]
+        path = Path(destination)
+        path = path / Path(engine["filename"]).name if path.is_dir() else path
+        self.transport.download(build_path(build["id"], "/engine"), engine["sha256"], path)
+        return path
+
+    def download_file(self, build: Document, role: str, destination: StrPath) -> Path:
+        files, path = build["files"], Path(destination)
+        if role not in files:
+            hint = f"It has: {', '.join(files) or 'none beside its engine'}."
+            raise ServiceError("not-found", f"Build {build['id']} has no {role} file.", hint, status=404)
+        path = path / OUTPUT_FILENAMES[role] if path.is_dir() else path
+        if role == "prepared-model" and "prepared-data" in files:
+            self.download_file(build, "prepared-data", path.parent)
+        self.transport.download(build_path(build["id"], f"/files/{segment(role)}"), files[role]["sha256"], path)
+        return path
+
+    def layer_info(self, build_id: str) -> Document:
+        return self._ask("GET", build_path(build_id, "/layer-info"))
+
+    def _ask(self, method: str, path: str, body: Document | None = None, **arguments: Any) -> Document:
+        return dict(self.transport.request(method, path, body, **arguments))

@@ -1,0 +1,48 @@
+"""The client's own files: those that it sends, and those that it saves."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from pathlib import Path
+from threading import Thread
+
+from engine_service.files import file_sha256
+
+StrPath = str | os.PathLike[str]
+
+
+class HashedFile:
+    """Hashing starts at once, in a thread, so that it overlaps whatever comes before the upload."""
+
+    def __init__(self, path: StrPath) -> None:
+        self.path = Path(path)
+        self._sha256: Future[str] = Future()
+        Thread(target=self._hash, daemon=True).start()
+
+    def _hash(self) -> None:
+        try:
+            self._sha256.set_result(file_sha256(self.path))
+        except (OSError, ValueError) as error:
+            self._sha256.set_exception(error)
+
+    @property
+    def sha256(self) -> str:
+        return self._sha256.result()
+
+
+def default_name(path: Path) -> str:
+    name = "".join(character if character.isprintable() else "_" for character in path.name)
+    return name.removesuffix(".onnx")[:200] or "model"
+
+
+@contextmanager
+def atomic_file(destination: Path) -> Iterator[Path]:
+    """Yields a path beside the destination, which takes its place only if the block ends well."""
+    partial_path = destination.with_name(f".{destination.name[:100]}.{secrets.token_hex(4)}.part")
+    try:
+        yield partial_path
+        os.replace(partial_path, destination)
+    finally:
+        partial_path.unlink(missing_ok=True)
