@@ -1,1 +1,1 @@
-"""Reads and rewrites ONNX graphs. All but `contracts` and `tasks` run only in child processes."""
+"""Reads and rewrites ONNX graphs. Users' models are parsed only in child processes, which `tasks` starts."""

@@ -1,6 +1,5 @@
 """Reads a model's interface, and writes its outline: the graph without its weights."""
 
-import math
 from collections import Counter
 from pathlib import Path
 
@@ -12,13 +11,12 @@ from engine_service.errors import ServiceError
 from engine_service.graph.contracts import DescribeRequest, ExternalFile, ModelDescription, TensorInfo
 from engine_service.graph.identify import not_onnx
 from engine_service.graph.locations import safe_location
+from engine_service.graph.queries import is_weight
 from engine_service.graph.walk import all_nodes, all_tensors, runtime_inputs
 
 OUTLINE_LOCATION = "#left-out"
 """Marks a tensor whose values the outline leaves out; onnx's checker does not look for locations that start with #."""
 
-# Larger tensors are weights. Smaller ones may be shapes, axes, scales or zero points, which preflight reads.
-_LARGEST_KEPT_ELEMENTS = 4096
 _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
 
 
@@ -89,7 +87,7 @@ def external_files(model: ModelProto) -> list[ExternalFile]:
 
 def _leave_out_weights(model: ModelProto) -> None:
     for tensor in all_tensors(model):
-        if tensor.data_location != TensorProto.EXTERNAL and math.prod(tensor.dims) > _LARGEST_KEPT_ELEMENTS:
+        if tensor.data_location != TensorProto.EXTERNAL and is_weight(tensor):
             for name in (*_DATA_FIELDS, "external_data"):
                 tensor.ClearField(name)
             tensor.data_location = TensorProto.EXTERNAL

@@ -12,19 +12,14 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from engine_service.errors import Evidence, ServiceError
 from engine_service.graph.describe import load_model
 from engine_service.graph.locations import safe_location
+from engine_service.graph.queries import is_weight
 from engine_service.graph.walk import all_tensors
 
 LARGEST_SINGLE_FILE_BYTES = 2**31 - 2**24
 """Protobuf's limit, less room for the fields that frame each tensor."""
 
-_LARGEST_CONSTANT_ELEMENTS = 4096
 _CHUNK_BYTES = 2**24
 _ALIGNMENT_BYTES = 4096
-
-
-def is_weight(tensor: TensorProto) -> bool:
-    """Smaller tensors may be shapes, axes or scales, whose values the graph's tools need to see."""
-    return math.prod(tensor.dims) > _LARGEST_CONSTANT_ELEMENTS
 
 
 def copy_of(model: ModelProto) -> ModelProto:

@@ -16,6 +16,8 @@ from engine_service.graph.walk import all_nodes
 from engine_service.options.build_options import BuildOptions
 
 CONVERSION = "the converted graph against the original, under ONNX Runtime"
+NO_EVIDENCE = "on these inputs the original's outputs are empty or hold no finite value."
+UNCHECKED_HINT = "Compare the engine's outputs with the original model's before relying on it."
 _RANDOM_OPERATORS = (
     "RandomNormal",
     "RandomNormalLike",
@@ -55,9 +57,6 @@ def has_evidence(found: Iterable[Deviation]) -> bool:
     return any(deviation.compared_values or deviation.changed_shape for deviation in found)
 
 
-NO_EVIDENCE = "on these inputs the original's outputs are empty or hold no finite value."
-
-
 def describe_error(output: OutputError) -> Evidence:
     if output.cosine is None:
         return Evidence("NaN or infinity appears, or differs from the original's", subject=output.name)
@@ -77,8 +76,7 @@ def check_conversion(
             raise CannotRun(NO_EVIDENCE)
     except CannotRun as error:
         message = f"The converted model's accuracy was not checked: {error}"
-        hint = "Compare the engine's outputs with the original model's before relying on it."
-        return not_run(CONVERSION, str(error)), [Finding("accuracy-not-checked", "warning", message, hint)]
+        return not_run(CONVERSION, str(error)), [Finding("accuracy-not-checked", "warning", message, UNCHECKED_HINT)]
     return judge(found, CONVERSION, options, feeds.sample_count)
 
 

@@ -6,7 +6,7 @@ ONNX Runtime's CPU provider lacks BF16 kernels and runs chains of FP16 nodes in 
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from engine_service.graph.precision.element_types import BF16, FP16, FP32, TensorTypes
-from engine_service.graph.precision.structure import Names, set_nodes
+from engine_service.graph.structure import Names, set_nodes
 from engine_service.graph.walk import subgraphs
 
 HALF_TYPES = (FP16, BF16)

@@ -7,6 +7,7 @@ from onnx import ModelProto, ValueInfoProto
 from engine_service.errors import Evidence, Finding, ServiceError
 from engine_service.graph.accuracy.comparison import (
     NO_EVIDENCE,
+    UNCHECKED_HINT,
     describe_error,
     deviations,
     has_evidence,
@@ -19,7 +20,7 @@ from engine_service.graph.accuracy.samples import Arrays
 from engine_service.graph.accuracy.synthetic import synthetic_batch
 from engine_service.graph.contracts import Accuracy, Repair
 from engine_service.graph.model_files import WeightStore, copy_of
-from engine_service.graph.precision.structure import drop_unused, normalise, remove_where
+from engine_service.graph.structure import drop_unused, normalise, remove_where
 from engine_service.graph.walk import runtime_inputs
 from engine_service.options.build_options import BuildOptions
 
@@ -80,9 +81,7 @@ class Baseline:
         if accuracy.status != "not-run":
             return []
         message = f"The change {_codes(changes)} could not be compared with the original: {accuracy.reason}"
-        hint = "Compare the engine's outputs with the original model's before relying on it."
-        evidence = [Evidence(change.message, subject=next(iter(change.nodes), None)) for change in changes]
-        return [Finding("repair-not-checked", "warning", message, hint, evidence)]
+        return [Finding("repair-not-checked", "warning", message, UNCHECKED_HINT, _evidence(changes))]
 
     def _compare(self, model: ModelProto, changes: Sequence[Repair], are_edits: bool) -> Accuracy:
         if self._why_none is not None:
@@ -124,10 +123,14 @@ def _codes(changes: Sequence[Repair]) -> str:
     return ", ".join(dict.fromkeys(change.code for change in changes))
 
 
+def _evidence(changes: Sequence[Repair]) -> list[Evidence]:
+    return [Evidence(change.message, subject=next(iter(change.nodes), None)) for change in changes]
+
+
 def _changed_results(changes: Sequence[Repair], evidence: list[Evidence], are_edits: bool) -> ServiceError:
     return ServiceError(
         "edit-changed-results" if are_edits else "repair-changed-results",
         f"The change {_codes(changes)} altered the model's results, so nothing was built.",
         "Make this change in the model's source and export it again.",
-        [*(Evidence(change.message, subject=next(iter(change.nodes), None)) for change in changes), *evidence],
+        [*_evidence(changes), *evidence],
     )

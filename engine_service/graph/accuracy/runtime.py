@@ -12,9 +12,10 @@ from onnx import ModelProto, helper
 from engine_service.graph.accuracy.emulation import HALF_TYPES, emulate_half_types
 from engine_service.graph.accuracy.samples import Arrays
 from engine_service.graph.model_files import WeightStore, copy_of
-from engine_service.graph.precision.element_types import infer_types, opset_of, schema_of
+from engine_service.graph.precision.element_types import infer_types, schema_of
 from engine_service.graph.precision.opsets import with_functions_inlined
-from engine_service.graph.precision.structure import normalise
+from engine_service.graph.queries import STANDARD_DOMAINS, opset_of
+from engine_service.graph.structure import normalise
 from engine_service.graph.walk import all_nodes
 
 _FATAL_ONLY = 4
@@ -81,7 +82,7 @@ def _claim_oldest_equal_opset(model: ModelProto) -> None:
         return
     schemas = [schema_of(node, opset) for node in all_nodes(model)]
     for entry in model.opset_import:
-        if entry.domain in ("", "ai.onnx"):
+        if entry.domain in STANDARD_DOMAINS:
             entry.version = max([_OPSET_KNOWN_TO_ALL, *(schema.since_version for schema in schemas if schema)])
 
 

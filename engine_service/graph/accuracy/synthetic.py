@@ -12,7 +12,7 @@ from engine_service.graph.accuracy.runtime import CannotRun
 from engine_service.graph.accuracy.samples import NUMPY_TYPES, Arrays
 from engine_service.graph.contracts import TensorInfo
 from engine_service.graph.describe import tensor_info
-from engine_service.graph.precision.structure import constants_of, int_attribute
+from engine_service.graph.queries import constants_of, int_attribute
 from engine_service.graph.walk import runtime_inputs
 from engine_service.options.build_options import BuildOptions
 

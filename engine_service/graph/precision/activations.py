@@ -10,12 +10,13 @@ from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 from engine_service.graph.accuracy.runtime import Session
 from engine_service.graph.accuracy.samples import Arrays
 from engine_service.graph.model_files import WeightStore, copy_of
-from engine_service.graph.precision.element_types import FP32, TensorTypes, opset_of
-from engine_service.graph.precision.structure import Names, drop_unused, set_nodes
+from engine_service.graph.precision.element_types import FP32, TensorTypes
+from engine_service.graph.precision.int8 import INT8_MAX
+from engine_service.graph.queries import opset_of
+from engine_service.graph.structure import Names, drop_unused, set_nodes
 
 _FIRST_OPSET_WITH_WHERE = 9
 _HISTOGRAM_BINS = 2048
-_INT8_MAX = 127
 
 
 def measure_peaks(
@@ -98,6 +99,6 @@ class _Histogram:
             return 1.0
         centres = (np.arange(_HISTOGRAM_BINS) + 0.5) * self._top / _HISTOGRAM_BINS
         limits = np.linspace(1, 0.05, 96)[:, None] * self._peak
-        steps = limits / _INT8_MAX
-        errors = (np.minimum(np.round(centres / steps), _INT8_MAX) * steps - centres) ** 2 @ self._counts
+        steps = limits / INT8_MAX
+        errors = (np.minimum(np.round(centres / steps), INT8_MAX) * steps - centres) ** 2 @ self._counts
         return float(limits[errors.argmin(), 0])

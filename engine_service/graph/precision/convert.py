@@ -20,7 +20,6 @@ from engine_service.graph.precision.element_types import (
     FP32,
     TensorTypes,
     infer_types,
-    opset_of,
 )
 from engine_service.graph.precision.exact_values import exact_nodes
 from engine_service.graph.precision.int8 import quantizable_nodes, quantize
@@ -28,7 +27,8 @@ from engine_service.graph.precision.interface import requested_types, set_interf
 from engine_service.graph.precision.layer_rules import matches, named_precisions
 from engine_service.graph.precision.lowering import TYPE_BLIND_OPERATORS, retype_nodes, retyped_inputs
 from engine_service.graph.precision.overflow import overflow_reasons
-from engine_service.graph.precision.structure import name_nodes, normalise
+from engine_service.graph.queries import opset_of
+from engine_service.graph.structure import name_nodes, normalise
 from engine_service.graph.walk import all_nodes, nested_nodes
 from engine_service.options.build_options import BuildOptions
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from onnx import ModelProto, NodeProto, TensorProto, checker, defs, shape_inference
 
-from engine_service.graph.precision.structure import int_attribute, is_standard
+from engine_service.graph.queries import int_attribute, is_standard, opset_of
 from engine_service.graph.walk import all_graphs, nested_nodes
 
 FP32, FP16, BF16 = int(TensorProto.FLOAT), int(TensorProto.FLOAT16), int(TensorProto.BFLOAT16)
@@ -13,10 +13,6 @@ FLOAT_TYPES = {"fp32": FP32, "fp16": FP16, "bf16": BF16}
 FLOAT_NAMES = {element_type: name for name, element_type in FLOAT_TYPES.items()}
 
 TensorTypes = dict[str, int]
-
-
-def opset_of(model: ModelProto) -> int:
-    return next((int(opset.version) for opset in model.opset_import if opset.domain in ("", "ai.onnx")), 1)
 
 
 def schema_of(node: NodeProto, opset: int) -> defs.OpSchema | None:

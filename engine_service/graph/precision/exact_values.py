@@ -2,8 +2,7 @@
 
 from onnx import ModelProto, TensorProto
 
-from engine_service.graph.model_files import is_weight
-from engine_service.graph.precision.structure import constants_of, int_attribute, tensors_read
+from engine_service.graph.queries import constants_of, int_attribute, is_weight, tensors_read
 from engine_service.graph.walk import all_graphs, nested_nodes, subgraphs
 
 _EXACT_INPUTS = {"Resize": slice(1, None), "Upsample": slice(1, None), "Range": slice(None), "OneHot": slice(2)}

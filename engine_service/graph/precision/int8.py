@@ -9,9 +9,10 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from engine_service.graph.model_files import WeightStore
 from engine_service.graph.precision.element_types import FLOAT_NAMES, FP16
-from engine_service.graph.precision.structure import Names, drop_unused, int_attribute, is_standard, set_nodes
+from engine_service.graph.queries import int_attribute, is_standard
+from engine_service.graph.structure import Names, drop_unused, set_nodes
 
-_INT8_MAX = 127
+INT8_MAX = 127
 _SMALLEST_SCALE = 2.0**-24  # FP16 holds nothing smaller, and TensorRT refuses a scale of zero
 
 
@@ -81,7 +82,7 @@ def _weights(model: ModelProto) -> dict[str, TensorProto]:
 def _scale(limit: NDArray[Any], scale_type: int) -> NDArray[np.float32]:
     dtype = helper.tensor_dtype_to_np_dtype(scale_type)
     largest = np.finfo(np.float16).max if scale_type == FP16 else None
-    return np.asarray(np.clip(limit / _INT8_MAX, _SMALLEST_SCALE, largest)).astype(dtype).astype(np.float32)
+    return np.asarray(np.clip(limit / INT8_MAX, _SMALLEST_SCALE, largest)).astype(dtype).astype(np.float32)
 
 
 def _per_channel(weight: NDArray[Any], axis: int, scale_type: int) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
@@ -89,4 +90,4 @@ def _per_channel(weight: NDArray[Any], axis: int, scale_type: int) -> tuple[NDAr
     other_axes = tuple(index for index in range(values.ndim) if index != axis)
     scale = _scale(np.abs(values).max(axis=other_axes, keepdims=True), scale_type)
     steps = values / scale
-    return np.rint(steps, out=steps).clip(-_INT8_MAX, _INT8_MAX, out=steps).astype(np.int8), scale.reshape(-1)
+    return np.rint(steps, out=steps).clip(-INT8_MAX, INT8_MAX, out=steps).astype(np.int8), scale.reshape(-1)

@@ -7,7 +7,7 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 from engine_service.errors import Evidence, ServiceError
 from engine_service.graph.describe import type_name
 from engine_service.graph.precision.element_types import FLOAT_TYPES
-from engine_service.graph.precision.structure import Names, remove_where, rename_tensor
+from engine_service.graph.structure import Names, remove_where, rename_tensor
 from engine_service.options.build_options import BuildOptions, IOFormat
 
 _TYPES: dict[str, int] = FLOAT_TYPES | {

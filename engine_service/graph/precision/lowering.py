@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from engine_service.graph.model_files import WeightStore, is_weight
+from engine_service.graph.model_files import WeightStore
 from engine_service.graph.precision.element_types import (
     BF16,
     FLOAT_NAMES,
     FP16,
     FP32,
     TensorTypes,
-    opset_of,
     schema_of,
     type_variables,
     variables_allowing,
 )
-from engine_service.graph.precision.structure import Names, drop_unused, int_attribute, is_standard, set_nodes
+from engine_service.graph.queries import int_attribute, is_standard, is_weight, opset_of
+from engine_service.graph.structure import Names, drop_unused, set_nodes
 from engine_service.graph.walk import all_tensors, subgraphs
 
 TYPE_BLIND_OPERATORS = frozenset({"Cast", "Shape", "Size"})

@@ -3,8 +3,8 @@
 from onnx import ModelProto, checker, helper, inliner, shape_inference, version_converter
 
 from engine_service.graph.model_files import copy_of
-from engine_service.graph.precision.element_types import opset_of
-from engine_service.graph.precision.structure import normalise
+from engine_service.graph.queries import STANDARD_DOMAINS, opset_of
+from engine_service.graph.structure import normalise
 
 PER_CHANNEL_SCALES = 13
 BF16_ARITHMETIC = 14
@@ -46,7 +46,7 @@ def with_opset(model: ModelProto, wanted: int) -> ModelProto:
             raised.graph.ClearField(field)
             getattr(raised.graph, field).extend(getattr(converted.graph, field))
         for entry in raised.opset_import:
-            if entry.domain in ("", "ai.onnx"):
+            if entry.domain in STANDARD_DOMAINS:
                 entry.version = opset
         raised.ir_version = max(raised.ir_version, helper.find_min_ir_version_for([helper.make_opsetid("", opset)]))
         normalise(raised)

@@ -8,7 +8,7 @@ from onnx import ModelProto, NodeProto, TensorProto
 
 from engine_service.graph.model_files import WeightStore
 from engine_service.graph.precision.element_types import FP32, TensorTypes
-from engine_service.graph.precision.structure import constants_of
+from engine_service.graph.queries import constants_of
 from engine_service.graph.walk import nested_nodes
 
 FP16_MAX = 65504.0

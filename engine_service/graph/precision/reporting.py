@@ -1,18 +1,16 @@
 """The findings that say what a conversion did and did not do."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from onnx import NodeProto
 
 from engine_service.errors import Evidence, Finding, Severity
+from engine_service.findings.wording import count, some
 from engine_service.graph.precision.element_types import FLOAT_NAMES
-
-_MOST_NAMED_IN_MESSAGE = 3
 
 
 def converted(counts: Mapping[str, int], interface_changes: list[Evidence]) -> Finding:
-    parts = [f"{_nodes(count)} to {name.upper()}" for name, count in counts.items()]
+    parts = [f"{count(number, 'node')} to {name.upper()}" for name, number in counts.items()]
     parts += [f"the type of {change.subject}" for change in interface_changes]
     return Finding(
         "precision-converted",
@@ -61,7 +59,8 @@ def kept_in_fp32(reasons: Mapping[str, str]) -> list[Finding]:
     if not reasons:
         return []
     first, why = next(iter(reasons.items()))
-    message = f"Kept {_nodes(len(reasons))} in FP32 for the sake of range: {_some(list(reasons))}. For {first}: {why}."
+    nodes = count(len(reasons), "node")
+    message = f"Kept {nodes} in FP32 for the sake of range: {some(list(reasons), 3)}. For {first}: {why}."
     hint = "Nothing has to change. BF16 has FP32's range, and layer_precisions overrules this for a node."
     return [Finding("fp16-kept-in-fp32", "info", message, hint, _evidence(reasons))]
 
@@ -69,7 +68,8 @@ def kept_in_fp32(reasons: Mapping[str, str]) -> list[Finding]:
 def forced_to_fp16(reasons: Mapping[str, str]) -> list[Finding]:
     if not reasons:
         return []
-    message = f"layer_precisions puts {_nodes(len(reasons))} in FP16 that may overflow there: {_some(list(reasons))}."
+    nodes = count(len(reasons), "node")
+    message = f"layer_precisions puts {nodes} in FP16 that may overflow there: {some(list(reasons), 3)}."
     hint = "Leave them out of layer_precisions, or set precision_constraints to prefer."
     return [Finding("fp16-overflow-risk", "warning", message, hint, _evidence(reasons))]
 
@@ -77,17 +77,15 @@ def forced_to_fp16(reasons: Mapping[str, str]) -> list[Finding]:
 def set_by_user(named: Mapping[str, str]) -> list[Finding]:
     if not named:
         return []
-    message = f"layer_precisions set the type of {_nodes(len(named))}: {_some(list(named))}."
+    message = f"layer_precisions set the type of {count(len(named), 'node')}: {some(list(named), 3)}."
     return [Finding("layer-precisions-applied", "info", message, "Nothing has to change.", _evidence(named))]
 
 
 def operators_left(nodes: Sequence[NodeProto], element_type: int) -> list[Finding]:
     if not nodes:
         return []
-    operators = ", ".join(Counter(node.op_type for node in nodes))
-    message = (
-        f"Kept {_nodes(len(nodes))} in FP32, not being convertible to {FLOAT_NAMES[element_type].upper()}: {operators}."
-    )
+    operators, name = ", ".join(dict.fromkeys(node.op_type for node in nodes)), FLOAT_NAMES[element_type].upper()
+    message = f"Kept {count(len(nodes), 'node')} in FP32, not being convertible to {name}: {operators}."
     hint = "Casts surround them. The bodies of If and Loop are converted; plugins keep the types they came with."
     evidence = _evidence({node.name: node.op_type for node in nodes})
     return [Finding("operators-kept-in-fp32", "info", message, hint, evidence)]
@@ -100,15 +98,6 @@ def activations_not_measured(why: str) -> Finding:
         f"Only constants and normalisations were checked for FP16 overflow, not activations: {why}",
         "Check the engine's outputs on real inputs, and name any node that overflows in layer_precisions.",
     )
-
-
-def _nodes(count: int) -> str:
-    return f"{count} node{'' if count == 1 else 's'}"
-
-
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMED_IN_MESSAGE
-    return ", ".join(names[:_MOST_NAMED_IN_MESSAGE]) + (f" and {more} more" if more > 0 else "")
 
 
 def _evidence(by_node: Mapping[str, str]) -> list[Evidence]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from engine_service.graph.preflight.faults import Fault
 from engine_service.graph.preflight.sites import Site
 from engine_service.graph.preflight.subject import Subject
+from engine_service.graph.queries import REDUCTIONS
 
 _Complaints = Iterator[tuple[str, str]]
 """Each is a cause and its fix."""
@@ -14,10 +15,9 @@ _FLOATS = ("FLOAT", "FLOAT16", "BFLOAT16", "DOUBLE")
 _RESIZE_MODES = ("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn")
 _EVAL_MODE = "Put the model in evaluation mode and export it again."
 _PLAIN_ATTENTION = "Export attention as MatMul and Softmax nodes, as opset 22 and earlier do."
-_REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
 # Operator: the position and name of the input that must be known when the engine is built.
 _CONSTANT_INPUTS = {
-    **{f"Reduce{kind}": (1, "axes") for kind in _REDUCTIONS.split()},
+    **dict.fromkeys(REDUCTIONS, (1, "axes")),
     "Dropout": (2, "training_mode"),
     "STFT": (1, "frame_step"),
     "Squeeze": (1, "axes"),

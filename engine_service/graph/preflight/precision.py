@@ -1,17 +1,17 @@
 """Checks the precision that is asked for against the model and the target's hardware."""
 
 from collections.abc import Iterator
-from copy import deepcopy
 
 from onnx import ModelProto
 
 from engine_service.errors import Evidence, Finding, Severity
 from engine_service.findings.wording import some
 from engine_service.graph.describe import type_name
+from engine_service.graph.model_files import copy_of
 from engine_service.graph.precision.layer_rules import matches
-from engine_service.graph.precision.structure import name_nodes
 from engine_service.graph.preflight.sites import Site
 from engine_service.graph.preflight.subject import Subject
+from engine_service.graph.structure import name_nodes
 from engine_service.graph.walk import all_nodes
 from engine_service.options.suggestions import did_you_mean
 
@@ -118,7 +118,7 @@ def check_layer_names(subject: Subject, models: list[ModelProto]) -> Iterator[Fi
     if not subject.options.layer_precisions or not subject.target.is_strongly_typed(subject.options):
         return
     names: set[str] = set()
-    for model in map(deepcopy, models):
+    for model in map(copy_of, models):
         name_nodes(model)  # as the rewrite does, whose findings then show these names
         names |= {str(node.name) for node in all_nodes(model)}
     for pattern in subject.options.layer_precisions:

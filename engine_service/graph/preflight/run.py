@@ -1,7 +1,6 @@
 """Runs every check on a model's outline."""
 
 from collections.abc import Callable, Iterable, Iterator
-from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from engine_service.findings.wording import some
 from engine_service.graph.accuracy.samples import check_samples
 from engine_service.graph.contracts import Preflight, PreflightRequest, Repair
 from engine_service.graph.describe import load_model
+from engine_service.graph.model_files import copy_of
 from engine_service.graph.preflight.crashes import check_malformed_nodes
 from engine_service.graph.preflight.data_types import check_casts, check_tensor_types, check_uint8_inputs
 from engine_service.graph.preflight.dla import check_dla_nodes, check_dla_shapes
@@ -57,13 +57,13 @@ def preflight(request: PreflightRequest) -> Preflight:
     original = Subject(load_model(request.outline_path), options, target)
     findings = _guarded("external data", lambda: check_external_data(original.model, request.file_sizes_bytes))
 
-    edited = deepcopy(original.model)
+    edited = copy_of(original.model)
     if edit_findings := _guarded("cuts and fixed shapes", lambda: _edit(edited, request)):
         # The other checks would complain of the very nodes and inputs that the edits were meant to change.
         findings += edit_findings + _guarded("precision", lambda: check_precision(original))
         return Preflight(findings=findings, options=normalise_profiles(options, original.inputs, original.inputs, ()))
 
-    repaired = deepcopy(edited)
+    repaired = copy_of(edited)
     repairs: list[Repair] = []
     if failure := _guarded("repairs", lambda: _repair(repaired, repairs)):
         findings += [replace(finding, severity="warning") for finding in failure]

@@ -10,6 +10,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 
 from engine_service.graph.contracts import TensorInfo
 from engine_service.graph.describe import tensor_info, type_name
+from engine_service.graph.queries import is_standard
 from engine_service.graph.walk import nested_nodes, runtime_inputs, subgraphs
 
 _READ_ONLY_THE_SHAPE = ("Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike")
@@ -89,7 +90,7 @@ class Site:
 
     @property
     def title(self) -> str:
-        domain = "" if self.node.domain in ("", "ai.onnx") else f"{self.node.domain}."
+        domain = "" if is_standard(self.node) else f"{self.node.domain}."
         return f"{self.label} ({domain}{self.operator})"
 
     def attribute(self, name: str, default: Any = None) -> Any:

@@ -10,7 +10,9 @@ from onnx import ModelProto
 from engine_service.errors import Severity
 from engine_service.graph.contracts import TensorInfo
 from engine_service.graph.describe import tensor_info
+from engine_service.graph.model_files import copy_of
 from engine_service.graph.preflight.sites import Site, find_sites
+from engine_service.graph.queries import is_standard
 from engine_service.graph.walk import all_graphs, runtime_inputs
 from engine_service.options.build_options import BuildOptions
 from engine_service.options.targets import Target
@@ -35,7 +37,7 @@ class Subject:
     def sites_of(self, *operators: str) -> Iterator[Site]:
         """Leaves out namesakes from other domains, whose inputs and attributes may mean something else."""
         wanted = set(operators) - self.overridden
-        return (site for site in self.sites if site.operator in wanted and site.node.domain in ("", "ai.onnx"))
+        return (site for site in self.sites if site.operator in wanted and is_standard(site.node))
 
     @property
     def overridden(self) -> set[str]:
@@ -62,8 +64,7 @@ class Subject:
 
 
 def _with_inferred_tensors(model: ModelProto) -> ModelProto:
-    bare = ModelProto()
-    bare.CopyFrom(model)
+    bare = copy_of(model)
     # The builder ignores declared intermediate types and shapes, and tools often leave stale ones behind.
     for graph in all_graphs(bare):
         graph.ClearField("value_info")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from engine_service.errors import Evidence, Finding, Severity
 from engine_service.findings.wording import some
 from engine_service.graph.preflight.subject import Subject
+from engine_service.graph.queries import STANDARD_DOMAINS
 
 # (First release, newest opset). 24 is reported for 10.13 onward; releases before that may stop short of it.
 _NEWEST_OPSET = (((8, 5), 17), ((10, 0), 20), ((10, 1), 24))
@@ -16,7 +17,7 @@ def check_version(subject: Subject) -> Iterator[Finding]:
         return
     version, title = subject.target.version_numbers, subject.target.title
     newest = max((opset for first, opset in _NEWEST_OPSET if version >= first), default=None)
-    used = max((entry.version for entry in subject.model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
+    used = max((entry.version for entry in subject.model.opset_import if entry.domain in STANDARD_DOMAINS), default=0)
     if newest and used > newest:
         yield Finding(
             "newer-opset",

@@ -6,11 +6,10 @@ from importlib import import_module
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from engine_service.graph.contracts import Repair
-
-_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
+from engine_service.graph.queries import REDUCTIONS
 
 CONSTANT_INPUTS: dict[str, tuple[int, ...]] = {
-    **{f"Reduce{kind}": (1,) for kind in _REDUCTIONS},
+    **dict.fromkeys(REDUCTIONS, (1,)),
     **dict.fromkeys(("Squeeze", "Unsqueeze", "CumSum", "TopK", "OneHot", "Split", "Trilu"), (1,)),
     **dict.fromkeys(("Resize", "Dropout", "QuantizeLinear", "DequantizeLinear", "InstanceNormalization"), (1, 2)),
     "Upsample": (1,),
@@ -69,7 +68,3 @@ def repair_steps(model: ModelProto) -> Iterator[Repair]:
             if repair := import_module(f"{__package__}.{module}").repair(surgery):
                 surgery.close()
                 yield repair
-
-
-def listed(names: list[str]) -> str:
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if names[8:] else "")

@@ -1,7 +1,8 @@
 """Folds the inputs that the parser needs as constants, and nothing else."""
 
+from engine_service.findings.wording import some
 from engine_service.graph.contracts import Repair
-from engine_service.graph.repair.catalog import CONSTANT_INPUTS, listed
+from engine_service.graph.repair.catalog import CONSTANT_INPUTS
 from engine_service.graph.repair.evaluation import Evaluator
 from engine_service.graph.repair.surgery import Surgery, node_name, optional_input
 
@@ -18,5 +19,5 @@ def repair(surgery: Surgery) -> Repair | None:
                 folded[node_name(node)] = f"{node_name(node)} ({node.op})"
     if not folded:
         return None
-    message = f"Folded computed inputs that must be constant, for {listed(list(folded.values()))}."
+    message = f"Folded computed inputs that must be constant, for {some(list(folded.values()), 8)}."
     return Repair(code="constants-folded", message=message, nodes=list(folded))

@@ -1,14 +1,15 @@
 """Cuts a model at named tensors, and fixes its input sizes."""
 
-from collections.abc import Iterable
-
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 
 from engine_service.errors import Evidence, ServiceError
+from engine_service.findings.wording import count
 from engine_service.graph.contracts import Repair
 from engine_service.graph.describe import tensor_info
+from engine_service.graph.queries import tensors_read
 from engine_service.graph.repair.inference import inferred_values
-from engine_service.graph.walk import nested_nodes, runtime_inputs, subgraphs
+from engine_service.graph.structure import remove_where
+from engine_service.graph.walk import runtime_inputs
 from engine_service.options.build_options import BuildOptions
 from engine_service.options.shape_text import format_shape
 from engine_service.options.suggestions import did_you_mean
@@ -71,7 +72,7 @@ def _cut(model: ModelProto, input_names: list[str], output_names: list[str]) -> 
             needed.add(name)
             if name in producers and name not in input_names:
                 kept_indices.add(producers[name])
-                pending += _names_read(graph.node[producers[name]])
+                pending += tensors_read(graph.node[producers[name]])
     for name in input_names:
         if name not in needed or producers.get(name) in kept_indices:
             reason = "no output depends on it" if name not in needed else "its node also makes a tensor that is needed"
@@ -80,26 +81,15 @@ def _cut(model: ModelProto, input_names: list[str], output_names: list[str]) -> 
     for index in reversed([index for index in range(len(graph.node)) if index not in kept_indices]):
         del graph.node[index]
     for values in (graph.input, graph.initializer, graph.value_info):
-        for index in reversed(range(len(values))):
-            if values[index].name not in needed or values[index].name in input_names:
-                del values[index]
+        remove_where(values, lambda value: value.name not in needed or value.name in input_names)
     graph.input.extend(new_inputs)
     ends = [f"{verb} at {', '.join(names)}" for verb, names in (("start", input_names), ("end", output_names)) if names]
-    message = f"Cut the model to {' and '.join(ends)}, which dropped {len(dropped)} nodes."
+    message = f"Cut the model to {' and '.join(ends)}, which dropped {count(len(dropped), 'node')}."
     return Repair(code="model-cut", message=message, nodes=dropped)
 
 
-def _names_read(node: NodeProto) -> Iterable[str]:
-    """Subgraphs read the enclosing graph's tensors by name."""
-    for inner in nested_nodes([node]):
-        yield from inner.input
-        yield from (value.name for graph in subgraphs(inner) for value in graph.output)
-
-
 def _boundary(graph: GraphProto, inferred: dict[str, ValueInfoProto], name: str, *, needs_rank: bool) -> ValueInfoProto:
-    tensors = {*(value.name for value in graph.input), *(output for node in graph.node for output in node.output)} - {
-        ""
-    }
+    tensors = {value.name for value in graph.input} | {made for node in graph.node for made in node.output if made}
     if name not in tensors:
         outputs = next((list(node.output) for node in graph.node if node.name == name), None)
         advice = f" That is a node, which makes {', '.join(outputs)}." if outputs else did_you_mean(name, tensors)

@@ -12,9 +12,9 @@ import onnx_graphsurgeon as gs
 from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 
+from engine_service.graph.queries import LARGEST_CONSTANT_ELEMENTS, STANDARD_DOMAINS
 from engine_service.graph.repair.surgery import Node, Surgery, Tensor
 
-_LARGEST_ELEMENTS = 4096
 # These only move the elements of their first input, so which elements are known can be moved the same way.
 _MOVERS = {"Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Identity", "Flatten"}
 _NEVER_FOLDED = (
@@ -46,9 +46,9 @@ class Evaluator:
         self._surgery = surgery
         self._computed: dict[str, _Partial] = {}
         for node in surgery.graph.nodes:  # in order, so that no recursion is needed
-            results = self._evaluate(node) if node.domain in (None, "", "ai.onnx") else []
+            results = self._evaluate(node) if node.domain in (None, *STANDARD_DOMAINS) else []
             for output, result in zip(node.outputs, results, strict=False):
-                if result.values.size <= _LARGEST_ELEMENTS:
+                if result.values.size <= LARGEST_CONSTANT_ELEMENTS:
                     self._computed[output.name] = result
 
     def value(self, tensor: Tensor) -> np.ndarray[Any, Any] | None:
@@ -58,8 +58,9 @@ class Evaluator:
     def _partial(self, tensor: Tensor) -> _Partial | None:
         if not isinstance(tensor, gs.Constant):
             return self._computed.get(tensor.name)
-        is_at_hand = tensor.data_location != TensorProto.EXTERNAL and math.prod(tensor.shape) <= _LARGEST_ELEMENTS
-        return _Partial.whole(tensor.copy().values) if is_at_hand else None
+        if tensor.data_location == TensorProto.EXTERNAL or math.prod(tensor.shape) > LARGEST_CONSTANT_ELEMENTS:
+            return None
+        return _Partial.whole(tensor.copy().values)
 
     def _evaluate(self, node: Node) -> list[_Partial]:
         if node.op in ("Shape", "Size") and node.inputs:
@@ -75,7 +76,7 @@ class Evaluator:
         if all(is_whole):
             is_huge = (
                 node.op in ("ConstantOfShape", "Expand", "Tile")
-                and np.prod(values[-1], dtype=float) > _LARGEST_ELEMENTS
+                and np.prod(values[-1], dtype=float) > LARGEST_CONSTANT_ELEMENTS
             )
             return [] if is_huge else [_Partial.whole(result) for result in self._run(node, values)]
         if node.op == "Concat":

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
+from engine_service.findings.wording import some
 from engine_service.graph.contracts import Repair
-from engine_service.graph.repair.catalog import listed
 from engine_service.graph.repair.surgery import Node, Surgery, Tensor, node_name, optional_input
 
 Results = list[Tensor | None] | None
@@ -169,6 +169,6 @@ def repair(surgery: Surgery) -> Repair | None:
         return None
     operators = ", ".join(dict.fromkeys(expanded.values()))
     message = (
-        f"Expanded ONNX Runtime's com.microsoft operators ({operators}) into standard ones: {listed(list(expanded))}."
+        f"Expanded ONNX Runtime's com.microsoft operators ({operators}) into standard ones: {some(list(expanded), 8)}."
     )
     return Repair(code="fused-operators-expanded", message=message, nodes=list(expanded))

@@ -1,12 +1,11 @@
 """Types and shapes of a model's tensors, as far as they can be known."""
 
 import contextlib
-import math
 
 import onnx
 from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 
-_LARGEST_READ_ELEMENTS = 4096
+from engine_service.graph.queries import is_weight
 
 
 def inferred_values(model: ModelProto) -> dict[str, ValueInfoProto]:
@@ -16,7 +15,7 @@ def inferred_values(model: ModelProto) -> dict[str, ValueInfoProto]:
     graph.input.extend(source.input)
     declared = {value.name for value in source.input}
     for tensor in source.initializer:  # without the weights, which would be copied twice and may pass 2 GB
-        if math.prod(tensor.dims) <= _LARGEST_READ_ELEMENTS and tensor.data_location != onnx.TensorProto.EXTERNAL:
+        if not is_weight(tensor) and tensor.data_location != onnx.TensorProto.EXTERNAL:
             graph.initializer.append(tensor)
         elif tensor.name not in declared:
             graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))

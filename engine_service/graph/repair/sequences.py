@@ -7,8 +7,8 @@ from itertools import accumulate
 
 import numpy as np
 
+from engine_service.findings.wording import some
 from engine_service.graph.contracts import Repair
-from engine_service.graph.repair.catalog import listed
 from engine_service.graph.repair.evaluation import Evaluator
 from engine_service.graph.repair.surgery import Node, Surgery, Tensor, node_name, optional_input
 
@@ -43,7 +43,7 @@ def repair(surgery: Surgery) -> Repair | None:
     if not replaced:
         return None
     operators = ", ".join(dict.fromkeys(replaced.values()))
-    message = f"Replaced fixed sequence operators ({operators}) by plain tensors: {listed(list(replaced))}."
+    message = f"Replaced fixed sequence operators ({operators}) by plain tensors: {some(list(replaced), 8)}."
     return Repair(code="sequences-replaced", message=message, nodes=list(replaced))
 
 

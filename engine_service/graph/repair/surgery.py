@@ -9,6 +9,7 @@ import onnx_graphsurgeon as gs
 from onnx import ModelProto
 from onnx_graphsurgeon.logger import G_LOGGER
 
+from engine_service.graph.queries import STANDARD_DOMAINS
 from engine_service.graph.repair.inference import inferred_values
 
 Tensor = Any
@@ -30,7 +31,9 @@ class Surgery:
         self._model = model
         self.graph = gs.import_onnx(model)
         self.graph.toposort()
-        self.opset = max((opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")), default=17)
+        self.opset = max(
+            (opset.version for opset in model.opset_import if opset.domain in STANDARD_DOMAINS), default=17
+        )
         self._inferred = inferred_values(model)
         self._names = {*self.graph.tensors(), *(node.name for node in self.graph.nodes)}
         self._prefix = ""
@@ -97,6 +100,6 @@ class Surgery:
         kept_inputs = {value.name for value in exported.input}
         for value in [value for value in self._model.graph.input if value.name not in kept_inputs]:
             self._model.graph.input.remove(value)
-        if not any(opset.domain in ("", "ai.onnx") for opset in self._model.opset_import):
+        if not any(opset.domain in STANDARD_DOMAINS for opset in self._model.opset_import):
             self._model.opset_import.add(domain="", version=self.opset)
         self._model.ir_version = max(self._model.ir_version, 4)  # before 4, every weight had to be an input too

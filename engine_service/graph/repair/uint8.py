@@ -4,8 +4,8 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
+from engine_service.findings.wording import some
 from engine_service.graph.contracts import Repair
-from engine_service.graph.repair.catalog import listed
 from engine_service.graph.repair.evaluation import Evaluator
 from engine_service.graph.repair.surgery import Node, Surgery, Tensor, node_name
 
@@ -49,7 +49,7 @@ def repair(surgery: Surgery) -> Repair | None:
         return None
     _widen(surgery, affected, narrow)
     message = (
-        f"Moved the UINT8 casts to the model's edges; the same values now pass as FP32 through {listed(culprits)}."
+        f"Moved the UINT8 casts to the model's edges; the same values now pass as FP32 through {some(culprits, 8)}."
     )
     return Repair(code="uint8-widened", message=message, nodes=culprits)
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
+from engine_service.graph.queries import is_standard, tensors_read
 from engine_service.graph.walk import all_graphs, all_nodes, nested_nodes, subgraphs
 
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
@@ -29,28 +30,6 @@ class Names:
             name = f"{wanted}_{serial}"
         self._taken.add(name)
         return name
-
-
-def is_standard(node: NodeProto) -> bool:
-    return node.domain in ("", "ai.onnx")
-
-
-def int_attribute(node: NodeProto, name: str, default: int = 0) -> int:
-    return next((int(attribute.i) for attribute in node.attribute if attribute.name == name), default)
-
-
-def tensors_read(node: NodeProto) -> set[str]:
-    """Its inputs, and what its subgraphs take from the graphs around them."""
-    names = set(node.input)
-    for graph in subgraphs(node):
-        own = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
-        own.update(name for inner in graph.node for name in inner.output)
-        names |= {value.name for value in graph.output}.union(*map(tensors_read, graph.node)) - own
-    return names - {""}
-
-
-def constants_of(model: ModelProto) -> dict[str, TensorProto]:
-    return {tensor.name: tensor for graph in all_graphs(model) for tensor in graph.initializer}
 
 
 def set_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
