@@ -3,7 +3,6 @@
 import stat
 import tarfile
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -17,6 +16,7 @@ from engine_service.graph.locations import safe_location
 from engine_service.settings import limit_exceeded
 
 _MOST_MEMBERS = 100_000
+_DRAIN_BYTES = 2**20
 _Member = tuple[str, int, Callable[[], IO[bytes] | None]]
 
 
@@ -43,7 +43,9 @@ def unpack(request: UnpackRequest) -> Unpacked:
             assert source is not None
             with source, files[location].open("wb") as destination:
                 destination.writelines(pieces_of(source))
-    except (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, RuntimeError) as error:
+    except Exception as error:  # each decompressor has errors of its own, among them OSErrors with no number
+        if isinstance(error, ServiceError | MemoryError) or getattr(error, "errno", None):
+            raise
         if not files:
             raise not_onnx(request.archive_path) from error
         raise _refused(f"is truncated, damaged or encrypted ({error})") from error
@@ -80,6 +82,9 @@ def _members(path: Path) -> Iterator[_Member]:
                 yield member.name, member.size, partial(tape.extractfile, member)
             elif not member.isdir():
                 raise _link(member.name)
+        # gzip's checksum comes after the last member, and tarfile stops short of it.
+        while tape.fileobj.read(_DRAIN_BYTES):
+            pass
 
 
 def _link(name: str) -> ServiceError:
