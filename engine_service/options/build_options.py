@@ -1,7 +1,7 @@
 """The typed build options. Validation also normalises, so that equivalent spellings compare equal."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -197,13 +197,6 @@ class BuildOptions(BaseModel):
     @model_validator(mode="after")
     def _consistent(self) -> "BuildOptions":
         asked = self.non_defaults()
-        needs = dict.fromkeys(("gpu_fallback", "dla_standalone", *_DLA_POOLS), "dla_core")
-        for name, needed in (needs | {"exclude_lean_runtime": "version_compatible"}).items():
-            if name in asked and needed not in asked:
-                raise ValueError(f"{name} has no meaning without {needed}")
-        for name in ("timing_only", "calibration_cache", "calibration_shapes", "calibration_profile"):
-            if name in asked and "int8" not in self.precision:
-                raise ValueError(f"{name} has no meaning without int8 precision")
         for one, other in (
             ("timing_only", "samples"),
             ("timing_only", "calibration_cache"),
@@ -213,12 +206,8 @@ class BuildOptions(BaseModel):
         ):
             if one in asked and other in asked:
                 raise ValueError(f"{one}={str(asked[one]).lower()} cannot be combined with {other}")
-        if "DLA" in self.layer_devices.values() and self.dla_core is None:
-            raise ValueError("placing a layer on DLA needs dla_core")
         if self.precision_constraints == "none" and (self.layer_precisions or self.layer_output_types):
             raise ValueError("per-layer types are ignored under precision_constraints=none; use prefer or obey")
-        if self.calibration_profile is not None and self.calibration_profile >= max(len(self.profiles), 1):
-            raise ValueError(f"calibration_profile is {self.calibration_profile}, but there is no such profile")
         return self
 
     def non_defaults(self) -> dict[str, Any]:
@@ -248,4 +237,22 @@ def merge_options(typed: BuildOptions, from_flags: Mapping[str, Any]) -> BuildOp
                 f"The options and the trtexec flags disagree about {name}.",
                 "Give that option in one place only.",
             )
+    if lacking := list(_missing_prerequisites(merged)):
+        raise ServiceError("invalid-options", "; ".join(lacking), "Add what is missing, or leave out what needs it.")
     return merged
+
+
+def _missing_prerequisites(options: BuildOptions) -> Iterator[str]:
+    """Known only after the merge, since a flag may supply what a typed option needs, as in `--int8 --calib=FILE`."""
+    asked = options.non_defaults()
+    needs = dict.fromkeys(("gpu_fallback", "dla_standalone", *_DLA_POOLS), "dla_core")
+    for name, needed in (needs | {"exclude_lean_runtime": "version_compatible"}).items():
+        if name in asked and needed not in asked:
+            yield f"{name} has no meaning without {needed}"
+    for name in ("timing_only", "calibration_cache", "calibration_shapes", "calibration_profile"):
+        if name in asked and "int8" not in options.precision:
+            yield f"{name} has no meaning without int8 precision"
+    if "DLA" in options.layer_devices.values() and options.dla_core is None:
+        yield "placing a layer on DLA needs dla_core"
+    if options.calibration_profile is not None and options.calibration_profile >= max(len(options.profiles), 1):
+        yield f"calibration_profile is {options.calibration_profile}, but there is no such profile"
