@@ -9,7 +9,7 @@ from engine_service.errors import Finding
 from engine_service.options.build_options import BuildOptions
 from engine_service.options.targets import Target
 
-REWRITE_VERSION = 1
+REWRITE_VERSION = 2
 """Part of the cache key. Raise it when a change to this package alters a prepared model or a preflight result."""
 
 

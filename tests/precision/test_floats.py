@@ -239,3 +239,9 @@ def test_each_input_can_have_a_type_of_its_own(tmp_path):
     assert [value.type.tensor_type.elem_type for value in inputs] == [TensorProto.INT32, TensorProto.BFLOAT16]
     assert 0 < preparation.accuracy.outputs[0].relative_error < 0.01
     build_log(preparation)
+
+
+def test_nodes_that_share_a_name_are_still_measured_and_checked(tmp_path):
+    preparation = run_prepare(from_text(SQUARES.replace("[root]", "[square]")), tmp_path, precision="fp16")
+    assert kept_in_fp32(preparation) == ["square"] and preparation.accuracy.status == "passed"
+    build_log(preparation)

@@ -47,6 +47,7 @@ class Session:
             emulate_half_types(runnable, types)
         runnable.ir_version = min(runnable.ir_version, _NEWEST_IR_VERSION)
         _claim_oldest_equal_opset(runnable)
+        _drop_repeated_node_names(runnable)
         path = store.folder / f"{uuid.uuid4().hex}.onnx"
         path.write_bytes(runnable.SerializeToString())
         del runnable
@@ -84,6 +85,15 @@ def _claim_oldest_equal_opset(model: ModelProto) -> None:
     for entry in model.opset_import:
         if entry.domain in STANDARD_DOMAINS:
             entry.version = max([_OPSET_KNOWN_TO_ALL, *(schema.since_version for schema in schemas if schema)])
+
+
+def _drop_repeated_node_names(model: ModelProto) -> None:
+    """ONNX Runtime refuses them, although ONNX's checker and TensorRT do not."""
+    seen = set()
+    for node in all_nodes(model):
+        if node.name in seen:
+            node.name = ""
+        seen.add(node.name)
 
 
 def _settings() -> onnxruntime.SessionOptions:
