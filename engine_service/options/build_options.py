@@ -8,8 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from engine_service.errors import ServiceError
 from engine_service.options.shapes import AxisRange, Profile, Shape
-from engine_service.options.sizes import parse_size_bytes
+from engine_service.options.sizes import format_size, parse_size_bytes
 from engine_service.options.validation import validated
+from engine_service.options.whole_numbers import WHOLE_NUMBER
 
 Precision = Literal["fp4", "int4", "fp8", "int8", "fp16", "bf16", "tf32", "fp32"]
 DataType = Literal["fp32", "fp16", "bf16", "fp8", "int8", "uint8", "int32", "int64", "bool"]
@@ -18,14 +19,15 @@ TensorFormat = Literal[
 ]
 TacticSource = Literal["CUBLAS", "CUBLAS_LT", "CUDNN", "EDGE_MASK_CONVOLUTIONS", "JIT_CONVOLUTIONS"]
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
-SizeBytes = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
-Count = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
+SizeBytes = Annotated[int, Field(ge=0, lt=2**63, strict=True), WHOLE_NUMBER]
+Count = Annotated[int, Field(ge=0, lt=2**31, strict=True), WHOLE_NUMBER]
 
 FILE_OPTIONS = ("samples", "calibration_cache", "timing_cache")
 """Options whose value is the SHA-256 of an uploaded file."""
 
 _DLA_POOLS = ("dla_sram_bytes", "dla_local_dram_bytes", "dla_global_dram_bytes")
 _DEFAULT_OPTIMIZATION_LEVEL = 3
+_IMPLAUSIBLE_BYTES = 1 << 40
 
 
 class IOFormat(BaseModel):
@@ -80,7 +82,7 @@ class BuildOptions(BaseModel):
     repair: bool = True
 
     workspace_bytes: SizeBytes | None = None
-    tactic_shared_memory_bytes: Annotated[int, Field(ge=0, lt=2**30, strict=True)] | None = None
+    tactic_shared_memory_bytes: Annotated[int, Field(ge=0, lt=2**30, strict=True), WHOLE_NUMBER] | None = None
 
     dla_core: Count | None = None
     gpu_fallback: bool = False
@@ -93,11 +95,11 @@ class BuildOptions(BaseModel):
     adjust_for_dla: bool = False
     report_dla_capability: bool = False
 
-    optimization_level: Annotated[int, Field(ge=0, le=5, strict=True)] | None = None
-    timing_iterations: Annotated[int, Field(ge=1, lt=2**31, strict=True)] | None = None
+    optimization_level: Annotated[int, Field(ge=0, le=5, strict=True), WHOLE_NUMBER] | None = None
+    timing_iterations: Annotated[int, Field(ge=1, lt=2**31, strict=True), WHOLE_NUMBER] | None = None
     max_aux_streams: Count | None = None
     max_tactics: Count | None = None
-    tiling_level: Annotated[int, Field(ge=0, le=3, strict=True)] | None = None
+    tiling_level: Annotated[int, Field(ge=0, le=3, strict=True), WHOLE_NUMBER] | None = None
     tiling_l2_limit_bytes: SizeBytes | None = None
     tactic_sources: dict[TacticSource, bool] = {}
     sparsity: bool = False
@@ -148,7 +150,7 @@ class BuildOptions(BaseModel):
             if full in options:
                 raise ValueError(f"give {short} or {full}, not both")
             if value is not None:
-                options[full] = [value] if short == "shapes" else parse_size_bytes(value)
+                options[full] = [value] if short == "shapes" else _size_bytes(short, value)
         if options.get("layer_precisions") or options.get("layer_output_types"):
             options.setdefault("precision_constraints", "obey")
         return options
@@ -156,7 +158,8 @@ class BuildOptions(BaseModel):
     @field_validator("precision", mode="before")
     @classmethod
     def _precision_names(cls, given: Any) -> Any:
-        return re.split(r"\s*[+,]\s*", given.strip().lower()) if isinstance(given, str) else given
+        names = re.split("[+,]", given) if isinstance(given, str) else given
+        return [str(name).strip().lower() for name in names] if isinstance(names, list) else names
 
     @field_validator("precision")
     @classmethod
@@ -220,6 +223,20 @@ class BuildOptions(BaseModel):
     @property
     def precision_label(self) -> str:
         return "+".join(self.reduced_precisions or self.precision) + (" (timing only)" if self.timing_only else "")
+
+
+def _size_bytes(name: str, size: Any) -> int:
+    try:
+        size_bytes = parse_size_bytes(size)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from error
+    # TensorRT's Python API takes bytes, so `1 << 30` is a common thing to write here.
+    if size_bytes >= _IMPLAUSIBLE_BYTES and str(size).strip()[-1].isdigit():
+        raise ValueError(
+            f"{name}: a bare number is MiB, so {size} means {format_size(size_bytes)}; "
+            f"add a unit, as in 2G, or give bytes as {name}_bytes"
+        )
+    return size_bytes
 
 
 def validate_options(given: Mapping[str, Any]) -> BuildOptions:

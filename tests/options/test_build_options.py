@@ -34,3 +34,34 @@ def test_a_flag_may_supply_what_an_option_needs(options, flags, missing):
     merged, _ = read_options(validate_options(options), flags)
     assert options.items() <= merged.non_defaults().items()
     assert missing in refusal_of(options)
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ({"optimization_level": 4.0}, {"optimization_level": 4}),
+        ({"dla_core": "0"}, {"dla_core": 0}),
+        ({"workspace_bytes": 2e9}, {"workspace_bytes": 2_000_000_000}),
+        ({"workspace": 4096}, {"workspace_bytes": 4 << 30}),
+        ({"workspace": "1T"}, {"workspace_bytes": 1 << 40}),
+        ({"precision": ["FP16", " Int8"]}, {"precision": ["int8", "fp16"]}),
+        ({"precision": "FP16 + int8"}, {"precision": ["int8", "fp16"]}),
+    ],
+)
+def test_a_spelling_with_one_meaning_is_read(written, meant):
+    assert validate_options(written).non_defaults() == meant
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"optimization_level": 4.5}, "optimization_level: Input should be a valid integer"),
+        ({"dla_core": True}, "dla_core: Input should be a valid integer"),
+        ({"max_tactics": float("inf")}, "max_tactics: Input should be a valid integer"),
+        ({"max_tactics": "1.000"}, "max_tactics: '1.000' is not a whole number"),
+        ({"workspace": "1,5G"}, "workspace: '1,5G' is not a size"),
+        ({"workspace": 1 << 30}, "give bytes as workspace_bytes"),
+    ],
+)
+def test_a_doubtful_number_is_refused_by_name(options, said):
+    assert said in refusal_of(options)
