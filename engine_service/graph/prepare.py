@@ -25,10 +25,9 @@ def prepare(request: PrepareRequest) -> Preparation:
         store = WeightStore(Path(scratch))
         model = store.load(request.model_path)
         feeds = _edit(model, request, store, preparation)
-        if request.repair:
-            _repair(model, feeds, store, preparation)
+        origins = _repair(model, feeds, store, preparation) if request.repair else {}
         model = store.without_weights(model)
-        converted = _set_precision(model, request, feeds, store, preparation)
+        converted = _set_precision(model, request, feeds, store, origins, preparation)
         if request.export_batches:
             folder = request.output_dir / "batches"
             preparation.batches, preparation.no_reference_reason = export_batches(model, feeds, store, folder)
@@ -53,17 +52,25 @@ def _edit(model: ModelProto, request: PrepareRequest, store: WeightStore, prepar
     return feeds
 
 
-def _repair(model: ModelProto, feeds: Feeds, store: WeightStore, preparation: Preparation) -> None:
+def _repair(model: ModelProto, feeds: Feeds, store: WeightStore, preparation: Preparation) -> dict[str, str]:
+    """Returns, for each new node, the name of the one that it stands for; `Surgery` names it after that."""
     unrepaired = store.without_weights(copy_of(model))
     baseline = None
     for repair in repair_steps(model):
         baseline = baseline or Baseline.before_repairs(unrepaired, feeds, store)
         preparation.findings += baseline.check(model, [repair])
         preparation.repairs.append(repair)
+    old_names = {node.name for node in unrepaired.graph.node}
+    return {node.name: node.name.rpartition("/")[0] for node in model.graph.node if node.name not in old_names}
 
 
 def _set_precision(
-    model: ModelProto, request: PrepareRequest, feeds: Feeds, store: WeightStore, preparation: Preparation
+    model: ModelProto,
+    request: PrepareRequest,
+    feeds: Feeds,
+    store: WeightStore,
+    origins: dict[str, str],
+    preparation: Preparation,
 ) -> ModelProto | None:
     """Returns the model to build, if it is not `model`."""
     options = request.options
@@ -79,7 +86,7 @@ def _set_precision(
         return advice.model
     if not wants_rewrite(options):
         return None
-    conversion = convert(model, options, feeds, store)
+    conversion = convert(model, options, feeds, store, origins)
     preparation.findings += conversion.findings
     if conversion.model is None:
         preparation.accuracy = not_run(CONVERSION, "nothing was converted.")

@@ -9,7 +9,7 @@ from engine_service.graph import model_files, prepare
 from engine_service.graph.contracts import Repair
 from engine_service.graph.example import example_model
 from tests.models import from_text
-from tests.precision.preparing import WEAKLY_TYPED, build_log, finding, images, refused, run_prepare
+from tests.precision.preparing import WEAKLY_TYPED, build_log, finding, images, node_types, refused, run_prepare
 
 FUSED = """g (float[2,8] x) => (float[2,8] y) { [activate] y = com.microsoft.Gelu (x) }"""
 
@@ -59,6 +59,14 @@ def test_a_repair_is_checked_and_then_converted(tmp_path):
     )
     assert [repair.check.status for repair in preparation.repairs] == ["passed"]
     assert preparation.accuracy.status == "passed" and "Half" in build_log(preparation)
+
+
+def test_a_precision_given_for_a_node_passes_to_those_that_replace_it(tmp_path):
+    body = FUSED.replace("y = com.microsoft.Gelu (x)", "g = com.microsoft.Gelu (x)  [flip] y = Neg (g)")
+    model = from_text(body, domains=', "com.microsoft" : 1')
+    preparation = run_prepare(model, tmp_path, repair=True, precision="fp16", layer_precisions={"activate": "fp32"})
+    types = node_types(preparation)
+    assert (types["activate/Erf"], types["flip"]) == ("FLOAT", "FLOAT16")
 
 
 def test_a_repair_that_only_scales_the_results_is_caught(tmp_path, monkeypatch):

@@ -73,15 +73,20 @@ def advise_builder(original: ModelProto, options: BuildOptions, feeds: Feeds, st
     return conversion
 
 
-def convert(original: ModelProto, options: BuildOptions, feeds: Feeds, store: WeightStore) -> Conversion:
-    """For a strongly typed build. `original` is left as it is."""
+def convert(
+    original: ModelProto, options: BuildOptions, feeds: Feeds, store: WeightStore, origins: Mapping[str, str]
+) -> Conversion:
+    """For a strongly typed build. `original` is left as it is.
+
+    `origins` has, for each node that a repair added, the name of the one that it stands for.
+    """
     if options.layer_output_types:
         raise ServiceError(
             "layer-precision-unsupported",
             "layer_output_types cannot be honoured in a strongly typed build.",
             "Use layer_precisions, which sets the type of a node's inputs and outputs.",
         )
-    return _Converter(original, options, feeds, store).run()
+    return _Converter(original, options, feeds, store).run(origins)
 
 
 def _overflow(model: ModelProto, feeds: Feeds, store: WeightStore, findings: list[Finding]) -> dict[str, str]:
@@ -114,13 +119,13 @@ class _Converter:
         self._model = opsets.with_opset(model, self._needed_opset(model))
         name_nodes(self._model)
 
-    def run(self) -> Conversion:
+    def run(self, origins: Mapping[str, str]) -> Conversion:
         model, options = self._model, self._options
         types = infer_types(model)
         self._check_quantized_types(types)
         if {"fp16", "bf16"} <= set(options.precision):
             self._findings.append(reporting.fp16_chosen())
-        named = self._named_precisions(types)
+        named = self._named_precisions(types, origins)
         overflowing = {}
         if self._rest == FP16 or "fp16" in named.values():
             overflowing = _overflow(model, self._feeds, self._store, self._findings)
@@ -166,7 +171,7 @@ class _Converter:
         if quantizers:
             self._findings.append(reporting.came_quantized(found, "int8" in self._options.precision))
 
-    def _named_precisions(self, types: TensorTypes) -> dict[str, str]:
+    def _named_precisions(self, types: TensorTypes, origins: Mapping[str, str]) -> dict[str, str]:
         quantizable = {node.name for node in quantizable_nodes(self._model)} if self._adds_int8 else set()
         opset = opset_of(self._model)
 
@@ -180,7 +185,7 @@ class _Converter:
                 retyped_inputs(node, FLOAT_TYPES[precision], types, opset)
             )
 
-        return named_precisions(self._model, self._options, can_run_in)
+        return named_precisions(self._model, self._options, origins, can_run_in)
 
     def _quantize(self, named: Mapping[str, str], overflowing: Mapping[str, str]) -> list[str]:
         # Among FP16 nodes, Q/DQ nodes are FP16 too, and would overflow where their reader would.

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from onnx import ModelProto, NodeProto
 
@@ -28,13 +28,15 @@ def matches(pattern: str, name: str) -> bool:
 
 
 def named_precisions(
-    model: ModelProto, options: BuildOptions, can_run_in: Callable[[NodeProto, str], bool]
+    model: ModelProto, options: BuildOptions, origins: Mapping[str, str], can_run_in: Callable[[NodeProto, str], bool]
 ) -> dict[str, str]:
     """By node name. A pattern passes over nodes that cannot take its type, but must have an effect on one."""
     nodes = list(nested_nodes(model.graph.node))
     named: dict[str, str] = {}
     for pattern, precision in options.layer_precisions.items():
-        matched = [node for node in nodes if matches(pattern, node.name)]
+        matched = [
+            node for node in nodes if matches(pattern, node.name) or matches(pattern, origins.get(node.name, node.name))
+        ]
         if not matched:
             close = difflib.get_close_matches(pattern, [node.name for node in nodes], n=3)
             raise ServiceError(
