@@ -147,11 +147,9 @@ def test_the_matrix_leaves_out_no_option():
     tested_apart = {"profiles", "samples", "timing_cache", "pin_tactics", "plugins", "embed_plugins"}
     tested_apart |= {"calibration_cache", "calibration_shapes", "calibration_profile"}
     not_the_adapters = {"dims", "fixed_shapes", "cut_inputs", "cut_outputs", "repair", "check_accuracy", "min_cosine"}
+    not_the_adapters |= {"shared_timing_cache", "measure"}
     covered = {name for given, *_ in MATRIX for name in flags(given).non_defaults()}
-    assert set(BuildOptions.model_fields) - covered == tested_apart | not_the_adapters | {
-        "shared_timing_cache",
-        "measure",
-    }
+    assert set(BuildOptions.model_fields) - covered == tested_apart | not_the_adapters
 
 
 def test_the_double_lacks_what_the_real_module_lacks():
@@ -328,7 +326,9 @@ SOURCES = sorted(Path(main.__file__).parent.glob("*.py"))
 
 
 def test_the_sources_parse_as_python_3_8():
-    assert [ast.parse(path.read_text(), feature_version=(3, 8)).body for path in SOURCES]
+    assert SOURCES
+    for path in SOURCES:
+        ast.parse(path.read_text(), path.name, feature_version=(3, 8))
 
 
 def test_the_sources_import_under_python_3_8():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 from . import dialect as names
 from .config import configure, set_flag
@@ -73,7 +73,7 @@ class _Build:
             "timing_cache_dropped": was_dropped,
         }
 
-    def _without_complaint(self, step: Any) -> None:
+    def _without_complaint(self, step: Callable[[], None]) -> None:
         """Some setters have no getter, and only log that they refused."""
         errors = self.session.logger.errors
         before = len(errors)

@@ -26,6 +26,10 @@ def layers_of(network: Any) -> list[Any]:
     return [network.get_layer(index) for index in range(network.num_layers)]
 
 
+def tensors_of(network: Any) -> list[Any]:
+    return inputs_of(network) + [tensor for layer in layers_of(network) for tensor in outputs_of(layer)]
+
+
 def match_layers(network: Any, option: str, settings: Mapping[str, Setting]) -> list[tuple[Any, Setting, bool]]:
     """Each matching layer, the setting that wins for it, and whether it was named exactly."""
     layers = layers_of(network) if settings else []
@@ -59,8 +63,7 @@ def apply_formats(dialect: Dialect, network: Any, options: dict[str, Any], *, st
 def mark_debug_tensors(network: Any, options: dict[str, Any]) -> None:
     wanted = options.get("debug_tensors", [])
     if wanted:
-        made = [tensor for layer in layers_of(network) for tensor in outputs_of(layer)]
-        tensors = {tensor.name: tensor for tensor in inputs_of(network) + made}
+        tensors = {tensor.name: tensor for tensor in tensors_of(network)}
         for name in wanted:
             if name not in tensors or not network.mark_debug(tensors[name]):
                 raise not_honoured("debug_tensors", f"{name} is no tensor that can be marked")

@@ -9,7 +9,7 @@ from .config import set_attribute, set_flag
 from .console import say
 from .dialect import Dialect
 from .failure import not_honoured, read_back
-from .network import inputs_of, layers_of, match_layers, outputs_of
+from .network import layers_of, match_layers, outputs_of, tensors_of
 
 _INVENTED_RANGE = (-4.0, 4.0)
 
@@ -75,6 +75,6 @@ def is_quantized(network: Any) -> bool:
 
 
 def invent_ranges(network: Any) -> None:
-    for tensor in inputs_of(network) + [tensor for layer in layers_of(network) for tensor in outputs_of(layer)]:
+    for tensor in tensors_of(network):
         if tensor.dtype.name in ("FLOAT", "HALF", "INT8") and not tensor.set_dynamic_range(*_INVENTED_RANGE):
             raise not_honoured("timing_only", f"{tensor.name} takes no range")
