@@ -114,6 +114,18 @@ def test_a_failure_leads_with_its_cause_and_can_be_retried(page, client, tmp_pat
     expect(page.get_by_label("Verdict")).to_contain_text("SIGFPE")
 
 
+def test_a_refused_action_says_why(page, server, expected_statuses):
+    expected_statuses.add(409)
+    build_id = import_log(server, tuned_log(), name="pinned meanwhile")
+    page.goto(f"/builds/{build_id}")
+    server.http.put(f"/builds/{build_id}/pin")
+    page.evaluate("() => { window.confirm = () => true; }")
+    page.get_by_role("button", name="Delete").click()
+    expect(page.get_by_role("alert")).to_contain_text("pinned")
+    page.get_by_role("button", name="Dismiss").click()
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
 def test_repairs_and_measurements_are_shown(open_page, start_server, tmp_path):
     server = start_server(builder_pythons=python_with(tmp_path / "python"))
     repaired = server.client.build(models.save(graph(*FUSED[0]), tmp_path), {"measure": False}, target="tensorrt-rtx")

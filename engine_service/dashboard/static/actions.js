@@ -1,21 +1,20 @@
 // Buttons that call the API, and regions that keep themselves fresh. base.html says how to use them.
+import { byId, element } from "./elements.js";
 
 const REFRESH_MS = 2000;
 const FOCUSABLE = "a, button, input, select, summary";
 
 function showRefusal({ message, hint }) {
-  const note = Object.assign(document.createElement("div"), { id: "refusal", className: "note error", role: "alert" });
-  const add = (tag, properties) => note.appendChild(Object.assign(document.createElement(tag), properties));
-  add("p", { textContent: message });
-  add("p", { textContent: hint, className: "hint" });
-  add("button", { textContent: "Dismiss", onclick: () => note.remove() });
+  const note = element("div", { id: "refusal", className: "note error", role: "alert" });
+  const dismiss = element("button", { onclick: () => note.remove() }, "Dismiss");
+  note.append(element("p", {}, message), element("p", { className: "hint" }, hint), dismiss);
   document.body.append(note);
 }
 
 async function callApi(button) {
   const { method, url, confirm: question, then } = button.dataset;
   if (question && !confirm(question)) return;
-  document.getElementById("refusal")?.remove();
+  byId("refusal")?.remove();
   button.disabled = true;
   try {
     const response = await fetch(url, { method });
@@ -43,12 +42,12 @@ function replaceRegion(region, fresh) {
   const ticked = new Set(all(region, "input:checked").map((box) => box.value));
   const opened = all(region, "details").map((details) => details.open);
   const scrolled = all(region, ".scroll").map((box) => box.scrollLeft);
-  const focused = all(region, FOCUSABLE).find((element) => element === document.activeElement);
+  const focused = all(region, FOCUSABLE).find((each) => each === document.activeElement);
   region.replaceWith(fresh);
   for (const box of all(fresh, "input[type=checkbox]")) box.checked = ticked.has(box.value);
   all(fresh, "details").forEach((details, index) => (details.open = opened[index] ?? details.open));
   all(fresh, ".scroll").forEach((box, index) => (box.scrollLeft = scrolled[index] ?? 0));
-  if (focused) all(fresh, FOCUSABLE).find((element) => element.isEqualNode(focused))?.focus({ preventScroll: true });
+  if (focused) all(fresh, FOCUSABLE).find((each) => each.isEqualNode(focused))?.focus({ preventScroll: true });
 }
 
 const servedHtml = new Map();

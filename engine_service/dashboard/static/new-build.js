@@ -1,8 +1,8 @@
 // Takes files, keeps preflight up to date with the form, and submits it.
 import { byId, debounced, element } from "./elements.js";
-import { chosenValues, drawChoices, setOptions, uploadedFiles } from "./option-fields.js";
+import { chosenValues, drawChoices, setOptions, shortName, uploadedFiles } from "./option-fields.js";
 import { drawShapes, setInputs, setShapes, shapeOptions } from "./shape-fields.js";
-import { formatSize, isModel, post, Refusal, roleOf, upload } from "./uploads.js";
+import { formatSize, isModel, MODEL_ENDING, post, Refusal, roleOf, upload } from "./uploads.js";
 
 const API = "/api/v1";
 const PLACE_BY_CODE = [[/^external-data/, "model"], [/target/, "target"], [/range|axis|unknown-input/, "profiles"]];
@@ -31,7 +31,7 @@ function problemOf(error) {
 // Beside the field that its evidence names, or else in the preflight panel.
 function placeFor({ code, evidence }) {
   const places = new Map([...form.querySelectorAll("[data-notes]")].reverse().map((place) => [place.dataset.notes, place]));
-  const subjects = evidence.flatMap(({ subject }) => (subject ? [subject, ...subject.split(".").reverse().map((part) => part.replace(/_bytes$/, ""))] : []));
+  const subjects = evidence.flatMap(({ subject }) => (subject ? [subject, ...subject.split(".").reverse().map(shortName)] : []));
   const byCode = PLACE_BY_CODE.filter(([pattern]) => pattern.test(code)).map(([, name]) => name);
   return places.get([...subjects, ...byCode, "general"].find((name) => places.has(name)));
 }
@@ -132,7 +132,7 @@ function useModel(stored) {
 }
 
 const nameQuery = (name) => new URLSearchParams({ name: name.slice(0, 200) || "model" });
-const uploadModel = async (file) => useModel(await upload(`${API}/models?${nameQuery(file.name.replace(/\.(onnx|zip|tar|tgz|tar\.\w+)$/i, ""))}`, file));
+const uploadModel = async (file) => useModel(await upload(`${API}/models?${nameQuery(file.name.replace(MODEL_ENDING, ""))}`, file));
 
 async function takeFile(file, imported) {
   const dataLocation = model?.missing_files.find((missing) => missing.split("/").at(-1) === file.name);
@@ -162,7 +162,7 @@ async function takePastedLine() {
   if (!trtexec.trim()) return;
   try {
     const { options, findings } = await post("/new/flags", { trtexec, files: uploadedFiles() });
-    const names = Object.keys(options).map((name) => name.replace(/_bytes$/, "")).join(", ");
+    const names = Object.keys(options).map(shortName).join(", ");
     byId("trtexec").value = "";
     byId("trtexec-notes").replaceChildren(element("p", { className: "hint" }, names ? `The line set ${names}.` : "The line changes no option."), ...findings.map((finding) => note(finding)));
     fill(options);

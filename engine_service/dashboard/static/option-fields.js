@@ -11,7 +11,7 @@ let precisions = new Set(["tf32"]);
 
 const changed = () => byId("new-build").dispatchEvent(new Event("input"));
 const anyTarget = (can) => targets.some((target) => chosenTargets.has(target.id) && can(target));
-const shortName = (name) => name.replace(/_bytes$/, "");
+export const shortName = (name) => name.replace(/_bytes$/, "");
 
 function toText(name, value) {
   if (catalogue[name].kind !== "size") return typeof value === "string" ? value : JSON.stringify(value);

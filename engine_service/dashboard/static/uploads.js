@@ -51,7 +51,8 @@ export async function upload(url, file) {
   }
 }
 
-export const isModel = (file) => /\.(onnx|zip|tar|tgz|tar\.\w+)$/i.test(file.name);
+export const MODEL_ENDING = /\.(onnx|zip|tar|tgz|tar\.\w+)$/i;
+export const isModel = (file) => MODEL_ENDING.test(file.name);
 
 // The option that the file belongs in, "log", or "model" for the rest, since the server can say what those are.
 export async function roleOf(file) {
