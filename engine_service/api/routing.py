@@ -12,6 +12,7 @@ from starlette.types import Message
 from engine_service.api.access import PUBLIC
 from engine_service.builds.service import Service
 from engine_service.errors import ServiceError
+from engine_service.options.json_text import read_json_object
 from engine_service.settings import limit_exceeded
 from engine_service.wire.common import ErrorBody
 
@@ -39,7 +40,11 @@ class GuardedRoute(APIRoute):
             request.state.caller = await run_in_threadpool(request.app.state.access.authorize, request, self.role)
             if "\x00" in request.scope["path"] or b"%00" in request.scope["query_string"]:
                 raise ServiceError("invalid-request", "The URL holds a NUL character.", "Remove it.")
-            return await handler(_bounded(request, is_json=self.body_field is not None or self.role == PUBLIC))
+            takes_json = self.body_field is not None
+            request = _bounded(request, is_json=takes_json or self.role == PUBLIC)
+            if takes_json and not await request.body():
+                raise ServiceError("invalid-request", "The body is empty.", "Send a JSON object, as with curl -d.")
+            return await handler(request)
 
         return guarded
 
@@ -50,6 +55,11 @@ def router_for(role: str, tag: str, route_class: type[GuardedRoute] = GuardedRou
         route_class=type(route_class.__name__, (route_class,), {"role": role}),
         responses={"4XX": {"model": ErrorBody, "description": "Refused"}},
     )
+
+
+class _JsonRequest(Request):
+    async def json(self) -> dict[str, Any]:
+        return read_json_object(await self.body(), "The body")
 
 
 def _bounded(request: Request, *, is_json: bool) -> Request:
@@ -72,7 +82,7 @@ def _bounded(request: Request, *, is_json: bool) -> Request:
     if is_json:  # `curl -d` calls its JSON a form
         headers = [header for header in request.scope["headers"] if header[0] != b"content-type"]
         request.scope["headers"] = [*headers, (b"content-type", b"application/json")]
-    return Request(request.scope, receive)
+    return _JsonRequest(request.scope, receive)
 
 
 async def _service(request: Request) -> Service:

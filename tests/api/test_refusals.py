@@ -91,10 +91,18 @@ def test_a_refused_form_keeps_none_of_its_files(empty_server, tmp_path):
     assert leftovers(empty_server) == []
 
 
-def test_broken_json(empty_server):
-    assert (
-        "JSON" in refusal(empty_server.http.post("/builds", content=b'{"model": '), 422, "invalid-request")["message"]
-    )
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (b"", "The body is empty"),
+        (b'{"model": ', "not valid JSON"),
+        (b'{"model": "m",}', "a comma follows the last item"),
+        (b'{"model": "m", "trtexec": "--fp16", "trtexec": "--refit"}', "'trtexec' two different values"),
+        ('{"model": "m", "name": "café"}'.encode("cp1252"), "not UTF-8"),
+    ],
+)
+def test_broken_json(empty_server, content, said):
+    assert said in refusal(empty_server.http.post("/builds", content=content), 422, "invalid-request")["message"]
 
 
 @pytest.mark.parametrize(
