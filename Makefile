@@ -24,9 +24,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# MODELS is a folder that holds minilm.onnx and resnet50.onnx; see docs/speed.md.
+# For example, ARGS="--only builds --rounds 3"; see docs/speed.md.
 bench: install
-	$(BIN)/python -m benchmarks.beside_polygraphy $(MODELS)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 # Needs uv. The pins cover every supported Python.
 lock:

@@ -45,6 +45,16 @@ class Process:
         self.log_path = folder / "output.log"
         self.process = None
 
+    def __enter__(self):
+        try:
+            return self.start()
+        except BaseException:
+            self.stop()
+            raise
+
+    def __exit__(self, *_):
+        self.stop()
+
     def launch(self, *more_arguments):
         with self.log_path.open("wb") as log:
             command = [COMMAND, *self.arguments, *more_arguments]

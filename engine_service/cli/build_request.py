@@ -1,6 +1,5 @@
 """Reads what `build` and `check` are asked for."""
 
-import json
 import os
 import shlex
 from collections.abc import Callable
@@ -14,6 +13,7 @@ import click
 from engine_service.client.local_files import HashedFile
 from engine_service.errors import ServiceError
 from engine_service.options.command_line import split_command_line
+from engine_service.options.json_text import read_options_file
 from engine_service.options.trtexec import parse_flags
 from engine_service.options.trtexec_flags import CLIENT_FILES, UPLOADED_FILES
 
@@ -49,7 +49,8 @@ class Request:
         sent = [word for word in parsed.words if not word.startswith(local_flags)]
         model_path = Path(arguments[0]) if arguments else files["onnx"]
         model_path.open("rb").close()
-        return cls(HashedFile(model_path), shlex.join(sent), _read_options_file(options_file), files)
+        options = read_options_file(options_file) if options_file else {}
+        return cls(HashedFile(model_path), shlex.join(sent), options, files)
 
     def upload(self, client: "DocumentClient") -> dict[str, Any]:
         """Returns the fields of the request that name what was uploaded."""
@@ -71,19 +72,6 @@ def _require_writable(path: Path) -> None:
     folder = path if path.is_dir() else path.parent
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise ServiceError("file-error", f"{path} cannot be written.", f"Create {folder}, or choose another folder.")
-
-
-def _read_options_file(path: Path | None) -> dict[str, Any]:
-    if path is None:
-        return {}
-    try:
-        options = json.loads(path.read_bytes())
-        if not isinstance(options, dict):
-            raise ValueError("its top level is no object")
-    except ValueError as error:
-        hint = 'Write it as {"precision": "fp16", "workspace": "2G"}.'
-        raise ServiceError("invalid-options", f"{path} is not a JSON object of options: {error}.", hint) from error
-    return options
 
 
 def takes_request(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,68 @@
+"""A status request's 99th percentile during two 1 GB transfers and a 100 MB log import, beside the idle one."""
+
+import os
+import secrets
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from statistics import quantiles
+
+from benchmarks.figures import Figure, medians, timed_s
+from benchmarks.generated_logs import generated_log
+from engine_service.client.transport import Transport
+from tests import models
+from tests.servers import Server
+
+TRANSFER_BYTES = 10**9
+LOG_LAYERS, LOG_CANDIDATES_PER_LAYER = 7000, 100  # 100 MB
+IDLE_REQUESTS = 500
+PAUSE_S = 0.01
+
+
+def upload(url, route, path):
+    with closing(Transport(url, None)) as transport:
+        transport.upload("POST", route, path, {})
+
+
+def renew(path):
+    """The server must not have this content yet."""
+    with path.open("r+b") as file:
+        file.write(secrets.token_bytes(16))
+
+
+def p99_s(server, build_id, is_over):
+    times_s = []
+    while not is_over(len(times_s)):
+        times_s.append(timed_s(lambda: server.client.get(build_id)))
+        time.sleep(PAUSE_S)
+    return quantiles(times_s, n=100)[-1]
+
+
+def one_round(server, build_id, uploads):
+    os.sync()
+    idle_s = p99_s(server, build_id, lambda count: count == IDLE_REQUESTS)
+    with ProcessPoolExecutor(len(uploads)) as pool:
+        running = [pool.submit(upload, server.url, route, path) for route, path in uploads]
+        # Once one of the three is over, the server is less busy than this measure is about.
+        all_three_s = p99_s(server, build_id, lambda _: any(each.done() for each in running))
+        rest_s = p99_s(server, build_id, lambda count: count > 1 and all(each.done() for each in running))
+        for each in running:
+            each.result()
+    yield Figure("While all three run", all_three_s, idle_s, 10)
+    yield Figure("Until the last one ends", rest_s, idle_s, 10)
+
+
+def measure(scratch, arguments):
+    log_path, files = scratch / "large.log", [scratch / "one", scratch / "other"]
+    log_path.write_bytes(generated_log(LOG_LAYERS, LOG_CANDIDATES_PER_LAYER))
+    for path in files:
+        with path.open("wb") as file:
+            file.writelines(os.urandom(TRANSFER_BYTES // 1000) for _ in range(1000))
+    figures = []
+    with Server(scratch / "server") as server:
+        build_id = server.client.build(models.small(scratch)).id
+        for _ in range(arguments.rounds):
+            for path in files:
+                renew(path)
+            figures += one_round(server, build_id, [("/imports", log_path), *(("/files", path) for path in files)])
+    return medians(figures)

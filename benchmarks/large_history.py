@@ -1,0 +1,101 @@
+"""Pages at 100,000 builds and 5 million candidates, beside the same pages at a tenth of that."""
+
+import time
+from contextlib import ExitStack, closing
+from functools import partial
+
+from sqlalchemy import Text, cast, insert, literal, select, text, update
+
+from benchmarks.figures import Figure, medians, timed_s
+from benchmarks.generated_logs import generated_log
+from engine_service.builds.log_records import as_records
+from engine_service.builds.runs import store_record
+from engine_service.findings.explain import explain
+from engine_service.store import tables
+from tests import models
+from tests.backends import Postgres
+from tests.servers import Server
+
+BUILDS = 100_000
+LAYERS, CANDIDATES_PER_LAYER = 10, 5
+MODEL_NAMES, KERNEL_VARIANTS = 200, 40
+SPAN_S = 365 * 86400
+REQUESTS_PER_ROUND = 5
+PAGES = {
+    "history page": "/",
+    "history of one name": "/?name=model-7",
+    "history, searched for text that one build has": "/?search=original",
+    "build page": "/builds/build-5000",
+    "a page of layers, with candidates": "/builds/build-5000/layers?layer=3",
+    "tactic search, text in every kernel's name": "/tactics?kernel=xmma",
+    "tactic search, one kernel": "/tactics?kernel=group3_stage0_tile17",
+    "tactic search, a kernel of the oldest build alone": "/tactics?kernel=volta",
+    "tactic search, with losers": "/tactics?kernel=stage2_tile1&losers=true",
+    "tactic search by id": "/tactics?id=0x3000",
+}
+
+
+def copy_rows(session, row_type, numbers, **changes):
+    """Each row once for each number, in the order of the numbers. A column that is changed to None numbers itself."""
+    columns = {column.name: column for column in row_type.__table__.columns} | changes
+    columns = {name: value for name, value in columns.items() if value is not None}
+    copies = select(*columns.values()).select_from(numbers.join(row_type.__table__, literal(True)))
+    session.execute(insert(row_type).from_select(list(columns), copies.order_by(numbers.c.n)))
+
+
+def multiply(session, count):
+    """Copies the only build, with all its rows, evenly over the last year."""
+    numbers = select(literal(2).label("n")).cte(recursive=True, nesting=True)
+    numbers = select(numbers.union_all(select(numbers.c.n + 1).where(numbers.c.n < count))).subquery()
+    n, copy = numbers.c.n, partial(copy_rows, session, numbers=numbers)
+    at, variant = time.time() - SPAN_S + n * (SPAN_S / count), "_tile" + cast(n % KERNEL_VARIANTS, Text)
+    build_id, name = "build-" + cast(n, Text), "model-" + cast(n % MODEL_NAMES, Text)
+    copy(tables.JobRow, id=n, cache_key=build_id, created_at=at, finished_at=at)
+    copy(tables.JobFileRow, job_id=n)
+    copy(tables.AttemptRow, id=build_id, job_id=n)
+    copy(tables.BuildRow, serial=n, id=build_id, job_id=n, name=name, created_at=at, finished_at=at)
+    copy(tables.LabelRow, build_serial=n, value=build_id)
+    copy(tables.EventRow, id=None, build_serial=n)
+    for row_type in (tables.LayerRow, tables.CandidateRow):
+        copy(row_type, job_id=n, tactic_name=row_type.tactic_name + variant)
+    uses = tables.TacticUseRow
+    copy(uses, id=None, job_id=n, tactic_name=uses.tactic_name + variant)
+    session.execute(update(uses).filter_by(job_id=1).values(tactic_name="volta_" + uses.tactic_name))
+    session.execute(insert(tables.KernelRow).from_select(["name"], select(uses.tactic_name).distinct()))
+
+
+def fill(server, count):
+    server.client.build(models.small(server.folder), name="original", labels={"commit": "first"})
+    server.stop()
+    with server.stores() as service, service.database.write() as session:
+        for record in as_records(explain([generated_log(LAYERS, CANDIDATES_PER_LAYER)]).runs):
+            store_record(session, session.get_one(tables.JobRow, 1), record)
+        session.flush()
+        multiply(session, count)
+        if not service.database.is_sqlite:  # as autovacuum would have, while the history grew
+            session.execute(text("ANALYZE"))
+    server.start()
+
+
+def page_s(server, path):
+    return timed_s(lambda: server.http.get(server.url + path).raise_for_status())
+
+
+def compare(folder, new_database_url, rounds):
+    with ExitStack() as stack:
+        servers = []
+        for count in (BUILDS, BUILDS // 10):
+            servers.append(stack.enter_context(Server(folder / str(count), database_url=new_database_url())))
+            fill(servers[-1], count)
+        yield from medians(
+            Figure(work, *(page_s(server, path) for server in servers), 2)
+            for _ in range(rounds * REQUESTS_PER_ROUND)
+            for work, path in PAGES.items()
+        )
+
+
+def measure(scratch, arguments):
+    with closing(Postgres()) as postgres:
+        for database, new_url in (("SQLite", lambda: None), ("PostgreSQL", postgres.new_database)):
+            for figure in compare(scratch / database, new_url, arguments.rounds):
+                yield Figure(f"{database}: {figure.work}", figure.measured, figure.yardstick, figure.goal_ratio)
