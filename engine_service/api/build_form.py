@@ -1,6 +1,5 @@
 """The one-call form upload, which shares its path with the JSON route."""
 
-import json
 from typing import Any
 
 from fastapi import Request, Response
@@ -14,6 +13,7 @@ from engine_service.builds.upload_and_submit import Uploads, upload_and_submit
 from engine_service.errors import ServiceError
 from engine_service.files import pieces_of
 from engine_service.options.build_options import FILE_OPTIONS
+from engine_service.options.json_text import read_json_object
 from engine_service.options.validation import validated
 from engine_service.wire.builds import Build, BuildRequest
 
@@ -77,16 +77,8 @@ def _read_form(form: FormData) -> tuple[BuildRequest, Uploads]:
             key, _, fields["labels"][key] = str(value).partition("=")
         elif name == "trtexec":
             fields[name] = f"{fields.get(name, '')} {value}"
+        elif name in ("options", "labels"):
+            fields[name] = read_json_object(str(value), f"The form field {name}")
         elif name != "model":
-            fields[name] = _json_field(name, str(value)) if name in ("options", "labels") else value
+            fields[name] = value
     return validated(BuildRequest, fields), uploads
-
-
-def _json_field(name: str, text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text.removeprefix("\ufeff"))
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, dict):
-        raise ServiceError("invalid-request", f"The form field {name} is not a JSON object.", 'Write it as {"a": "b"}.')
-    return value
