@@ -4,6 +4,7 @@ import os
 import secrets
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,6 +17,7 @@ from tests.servers import Server
 
 FIRST_AND_KNOWN_GOALS = {"the database": (1.6, 1.35), "a folder": (1.35, 1.15)}
 PARALLEL_BUILDS = 8
+SETTLING_S = 4  # for the server to seal the log, and SQLite to make its checkpoint
 
 
 def shapes_by_bound(model, extra_batch):
@@ -46,9 +48,10 @@ def build(server, model, extra_batch=0, more=()):
 
 
 def from_rest_s(model, work):
-    """Neither tool finds an engine to overwrite, or waits for the disk to catch up with the other's."""
+    """Neither tool finds an engine to overwrite, or shares the machine with work that the other put off."""
     for engine_path in model.path.parent.glob("*.engine"):
         engine_path.unlink()
+    time.sleep(SETTLING_S)
     os.sync()
     return timed_s(work)
 

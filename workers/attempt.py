@@ -59,7 +59,9 @@ def _deliver(bench: Workbench) -> None:
         raise _log_too_large(bench)
     for role, path in bench.outputs.items() if bench.report.outcome in ("succeeded", "failed") else ():
         lease.show_phase(f"Storing the {role}")
-        lease.persist(partial(bench.client.upload_output, role, path))
+        lease.persist(
+            partial(bench.client.upload_output, role, path, bench.engine_sha256 if role == "engine" else None)
+        )
 
 
 def _log_too_large(bench: Workbench) -> ServiceError:

@@ -1,7 +1,10 @@
 """Keeps recent models on a worker's disk, so that the next build of one needs no download."""
 
 import shutil
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from engine_service.graph.locations import safe_location
@@ -9,32 +12,66 @@ from engine_service.wire.common import StoredFile
 from engine_service.wire.work import Assignment
 
 
+@dataclass
+class _Entry:
+    size_bytes: int
+    users: int = 0
+    filling: threading.Lock = field(default_factory=threading.Lock)
+
+
 class ModelCache:
-    """Belongs to one worker, which builds one model at a time, and lasts only as long as it does."""
+    """The workers of one process share it, and it lasts only as long as they do."""
 
     def __init__(self, folder: Path, capacity_bytes: int) -> None:
         self._folder = folder
         self._capacity_bytes = capacity_bytes
-        self._sizes_bytes: dict[str, int] = {}  # least recently used first
+        self._entries: dict[str, _Entry] = {}  # least recently used first
+        self._lock = threading.RLock()
 
-    def fetch(self, assignment: Assignment, download: Callable[[StoredFile, Path], None]) -> Path:
-        model_dir = self._folder / safe_location(assignment.model_id)
-        # Named by its hash, which no external data file of that same model can be.
-        onnx_name = f"{assignment.onnx.sha256}.onnx"
-        files = {onnx_name: assignment.onnx, **assignment.external_files}
-        size_bytes = sum(file.size_bytes for file in files.values())
-        self._sizes_bytes.pop(assignment.model_id, None)
-        self.shrink(self._capacity_bytes - size_bytes)
-        self._sizes_bytes[assignment.model_id] = size_bytes
-        for location, file in files.items():
-            path = model_dir / safe_location(location)
-            if not path.exists():  # downloads are verified and atomic, so a file that exists is whole
-                path.parent.mkdir(parents=True, exist_ok=True)
-                download(file, path)
-        return model_dir / onnx_name
+    @contextmanager
+    def fetch(self, assignment: Assignment, download: Callable[[StoredFile, Path], None]) -> Iterator[Path]:
+        """Yields the .onnx file, which stays until the block ends."""
+        files = {_onnx_name(assignment.onnx.sha256): assignment.onnx, **assignment.external_files}
+        with self._use(assignment.model_id, sum(file.size_bytes for file in files.values())) as (folder, entry):
+            with entry.filling:
+                for location, file in files.items():
+                    path = folder / safe_location(location)
+                    if not path.exists():  # downloads are verified and atomic, so a file that exists is whole
+                        path.parent.mkdir(parents=True, exist_ok=True)
+                        download(file, path)
+            yield folder / _onnx_name(assignment.onnx.sha256)
+
+    def adopt(self, sha256: str, onnx_path: Path) -> None:
+        """Takes over an upload that the server in this process has verified. If it cannot, a build downloads it."""
+        size_bytes = onnx_path.stat().st_size
+        if size_bytes <= self._capacity_bytes:
+            with suppress(OSError), self._use(sha256, size_bytes) as (folder, _):
+                folder.mkdir(parents=True, exist_ok=True)
+                onnx_path.replace(folder / _onnx_name(sha256))
 
     def shrink(self, to_bytes: int) -> None:
-        while self._sizes_bytes and sum(self._sizes_bytes.values()) > to_bytes:
-            oldest = next(iter(self._sizes_bytes))
-            del self._sizes_bytes[oldest]
-            shutil.rmtree(self._folder / oldest, ignore_errors=True)
+        """Models in use are spared."""
+        with self._lock:
+            for model_id in [model_id for model_id, entry in self._entries.items() if not entry.users]:
+                if sum(entry.size_bytes for entry in self._entries.values()) <= to_bytes:
+                    return
+                del self._entries[model_id]
+                shutil.rmtree(self._folder / model_id, ignore_errors=True)
+
+    @contextmanager
+    def _use(self, model_id: str, size_bytes: int) -> Iterator[tuple[Path, _Entry]]:
+        folder = self._folder / safe_location(model_id)
+        with self._lock:
+            entry = self._entries[model_id] = self._entries.pop(model_id, _Entry(size_bytes))
+            entry.users += 1
+            self.shrink(self._capacity_bytes)
+        try:
+            yield folder, entry
+        finally:
+            with self._lock:
+                entry.users -= 1
+
+
+def _onnx_name(sha256: str) -> str:
+    """No external data file of that same model can be named by its hash."""
+    return f"{sha256}.onnx"

@@ -17,10 +17,14 @@ from workers.workbench import BuilderRefused, Workbench
 
 
 def run_pipeline(bench: Workbench, models: ModelCache) -> None:
-    assignment = bench.client.assignment
     _require_unchanged_plugins(bench)
     bench.lease.show_phase("Fetching the model")
-    model_path = models.fetch(assignment, bench.download)
+    with models.fetch(bench.client.assignment, bench.download) as model_path:
+        _build_and_measure(bench, model_path)
+
+
+def _build_and_measure(bench: Workbench, model_path: Path) -> None:
+    assignment = bench.client.assignment
     for option, file in assignment.input_files.items():
         bench.fetch_input(option, file)
     timing_cache = SharedTimingCache(bench)
@@ -72,6 +76,7 @@ def _prepare_and_build(
             raise
         answer = bench.ask_builder("build", **details)
     bench.report.engine = EngineFacts.model_validate(answer)
+    bench.engine_sha256 = answer["sha256"]
     timing_cache.record_use(answer)
     bench.offer("calibration-cache")
     return preparation

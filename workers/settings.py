@@ -11,4 +11,4 @@ class WorkerSettings:
     builder_pythons: str = setting("", "Pythons to look for builders in, separated by ':'. Default: this one.")
     plugin_dir: str = setting("", "Folder of plugin libraries that builds may ask for by name.")
     build_memory_bytes: int = setting(0, "Memory limit of a build's child process. Default: 90% of the host's.")
-    model_cache_bytes: int = setting(8 * GIB, "Disk space in which each worker keeps recent models.")
+    model_cache_bytes: int = setting(8 * GIB, "Disk space in which the workers of one process keep recent models.")

@@ -29,6 +29,8 @@ class Workbench:
     children: ChildContext
     report: AttemptReport = field(default_factory=lambda: AttemptReport(outcome="failed", log_size_bytes=0))
     outputs: dict[OutputRole, Path] = field(default_factory=dict)
+    engine_sha256: str | None = None
+    """Of the bytes as they left the builder."""
     input_paths: dict[str, Path] = field(default_factory=dict)
 
     def fetch_input(self, name: str, file: StoredFile) -> None:

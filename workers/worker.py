@@ -35,13 +35,14 @@ class Worker:
         installations: Sequence[Installation],
         settings: WorkerSettings,
         scratch_dir: Path,
+        models: ModelCache,
     ) -> None:
         self.id = worker_id
         self.announcement = Announcement(name=name, targets=[installation.target for installation in installations])
         self._installations = {installation.target.id: installation for installation in installations}
         self._settings = settings
         self._scratch_dir = scratch_dir
-        self._models = ModelCache(scratch_dir / f"models-{worker_id}", settings.model_cache_bytes)
+        self._models = models
         self._busy = threading.Lock()
         self._device = next((found.device for found in installations if found.device), None)
         self._draining = threading.Event()

@@ -61,7 +61,9 @@ def _store_onnx(service: Service, path: Path, sha256: str, name: str) -> Model:
             with service.blobs.stage(read_pieces(outline_path)) as outline, service.database.write() as session:
                 onnx.adopt(session)
                 outline.adopt(session)
-                return model_view(_insert(session, sha256, name, description, onnx.sha256, outline.sha256))
+                model = model_view(_insert(session, sha256, name, description, onnx.sha256, outline.sha256))
+    service.hand_over_model(sha256, path)
+    return model
 
 
 def _insert(

@@ -1,6 +1,6 @@
 """The stores and channels that every use case works with."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -26,6 +26,8 @@ class Service:
         self.logs = LogStore(self.database, self.blobs)
         self.changes = Changes()
         self.dispatcher = Dispatcher(settings.broker_url, self.database)
+        self.hand_over_model: Callable[[str, Path], None] = lambda _sha256, _path: None
+        """Gets the scratch copy of each new .onnx file, which spares local workers the download."""
 
     @contextmanager
     def transaction(self) -> Iterator[Session]:

@@ -17,7 +17,9 @@ _LAUNCHER = Path(__file__).with_name("launch.py")
 _WATCH_INTERVAL_S = 0.1
 # An allow-list, so that no token or password reaches code that handles users' files.
 _INHERITED_NAMES = {"PATH", "HOME", "LANG", "TZ", "TMPDIR", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE"}
-_INHERITED_PREFIXES = ("LC_", "LD_", "CUDA_", "NVIDIA_", "OMP_", "OPENBLAS_", "__LUNOWUD")
+_INHERITED_PREFIXES = ("LC_", "LD_", "CUDA_", "NVIDIA_", "OMP_", "OPENBLAS_", "GLIBC_", "__LUNOWUD")
+# Where huge pages are given only on request, asking for them spares a builder most of its page faults.
+_DEFAULTS = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _SECRET_WORDS = ("TOKEN", "KEY", "SECRET", "PASSWORD")
 
 
@@ -38,7 +40,7 @@ class ChildExit:
 
 
 def child_environment() -> dict[str, str]:
-    return {
+    return _DEFAULTS | {
         name: value
         for name, value in os.environ.items()
         if (name in _INHERITED_NAMES or name.startswith(_INHERITED_PREFIXES))

@@ -32,6 +32,7 @@ from engine_service.settings import Settings
 from engine_service.store.opening import require_matching_stores
 from engine_service.wakeups import require_usable_broker
 from workers.discovery import discover
+from workers.model_cache import ModelCache
 from workers.settings import WorkerSettings
 from workers.worker import Worker
 
@@ -68,8 +69,9 @@ def run_server(
         work_dir = stack.enter_context(scratch_folder(settings.data_dir / "work"))
         # A folder's server keeps its workers' ids over a restart, and so knows which attempts died with it.
         identity = f"{socket.gethostname()}:{settings.data_dir}" if owns_folder else secrets.token_hex()
+        models = ModelCache(work_dir / "models", worker_settings.model_cache_bytes)
         with ThreadPoolExecutor(1) as pool:
-            finding_workers = pool.submit(_local_workers, worker_count, identity, worker_settings, work_dir)
+            finding_workers = pool.submit(_local_workers, worker_count, identity, worker_settings, work_dir, models)
             service = Service(settings, scratch_dir=work_dir)
             stack.callback(service.close)
             require_matching_stores(service.database, service.blobs.chunks)
@@ -78,6 +80,8 @@ def run_server(
             app = create_api(access)
             add_dashboard(app)
             workers = finding_workers.result()
+        if workers:
+            service.hand_over_model = models.adopt
         if not settings.database_url:
             service.blobs.clear_loose(untouched_since=float("inf"))
         recover_from_workers(service, [worker.id for worker in workers])
@@ -112,7 +116,9 @@ def run_server(
         server.run([listener])
 
 
-def _local_workers(count: int, identity: str, settings: WorkerSettings, work_dir: Path) -> list[Worker]:
+def _local_workers(
+    count: int, identity: str, settings: WorkerSettings, work_dir: Path, models: ModelCache
+) -> list[Worker]:
     if not count:
         return []
     host = discover(settings, work_dir)
@@ -120,7 +126,7 @@ def _local_workers(count: int, identity: str, settings: WorkerSettings, work_dir
         logger.warning("This host has no builder, so it runs no worker. %s", " ".join(host.missing))
     prefix = hashlib.sha256(identity.encode()).hexdigest()[:12]
     return [
-        Worker(f"local-{prefix}-{slot}", f"{socket.gethostname()}/{slot}", offered, settings, work_dir)
+        Worker(f"local-{prefix}-{slot}", f"{socket.gethostname()}/{slot}", offered, settings, work_dir, models)
         for slot, offered in enumerate(host.slots(count))
     ]
 

@@ -18,6 +18,7 @@ from engine_service.errors import Evidence, ServiceError
 from engine_service.settings import Settings
 from engine_service.wakeups import EMBEDDED_BROKER_URL, require_usable_broker
 from workers.discovery import discover
+from workers.model_cache import ModelCache
 from workers.settings import WorkerSettings
 from workers.worker import Worker
 
@@ -39,8 +40,9 @@ def worker(url: str, token: str | None, name: str, count: int, **values: Any) ->
     broker_url = None if settings.broker_url == EMBEDDED_BROKER_URL else settings.broker_url
     with scratch_folder(settings.data_dir / "work") as work_dir:
         host = discover(worker_settings, work_dir)
+        models = ModelCache(work_dir / "models", worker_settings.model_cache_bytes)
         workers = [
-            Worker(secrets.token_hex(8), f"{name[:190]}/{slot}", offered, worker_settings, work_dir)
+            Worker(secrets.token_hex(8), f"{name[:190]}/{slot}", offered, worker_settings, work_dir, models)
             for slot, offered in enumerate(host.slots(count))
         ]
         if not workers:

@@ -57,8 +57,8 @@ class AttemptClient:
             "PUT", path, params=params, content=text, headers=self._headers, timeout_s=_SHORT_REQUEST_S
         )
 
-    def upload_output(self, role: OutputRole, source: Path) -> None:
-        params = {"sha256": file_sha256(source)}
+    def upload_output(self, role: OutputRole, source: Path, sha256: str | None = None) -> None:
+        params = {"sha256": sha256 or file_sha256(source)}
         self._transport.upload("PUT", f"{self._path}/outputs/{role}", source, params, self._headers)
 
     def current_timing_cache(self) -> StoredFile | None:

@@ -12,6 +12,7 @@ from engine_service.graph.contracts import DescribeRequest, ExternalFile, ModelD
 from engine_service.graph.identify import not_onnx
 from engine_service.graph.locations import safe_location
 from engine_service.graph.queries import is_weight
+from engine_service.graph.skim import skim_model
 from engine_service.graph.walk import all_nodes, all_tensors, runtime_inputs
 
 OUTLINE_LOCATION = "#left-out"
@@ -32,7 +33,7 @@ def load_model(path: Path) -> ModelProto:
 
 
 def describe(request: DescribeRequest) -> ModelDescription:
-    model = load_model(request.model_path)
+    model = skim_model(request.model_path) or load_model(request.model_path)
     description = ModelDescription(
         inputs=[tensor_info(value) for value in runtime_inputs(model.graph)],
         outputs=[tensor_info(value) for value in model.graph.output],

@@ -6,6 +6,7 @@ import secrets
 import time
 import zlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -89,14 +90,20 @@ class BlobStore:
 
     def _measure(self, staged: StagedBlob, content: Iterable[bytes]) -> Iterator[bytes]:
         digest, touched_at = hashlib.sha256(), time.monotonic()
-        for chunk in rechunk(content):
+
+        def measure(chunk: bytes) -> None:
             digest.update(chunk)
             staged.size_bytes += len(chunk)
             staged.chunk_crcs += _crc(chunk)
-            if time.monotonic() - touched_at > _TOUCH_INTERVAL_S:
-                touched_at = time.monotonic()
-                self._keep_listed(staged.storage_key)
-            yield chunk
+
+        with ThreadPoolExecutor(1) as beside:  # a chunk is hashed while it is written
+            for chunk in rechunk(content):
+                measuring = beside.submit(measure, chunk)
+                if time.monotonic() - touched_at > _TOUCH_INTERVAL_S:
+                    touched_at = time.monotonic()
+                    self._keep_listed(staged.storage_key)
+                yield chunk
+                measuring.result()
         staged.sha256 = digest.hexdigest()
 
     def _keep_listed(self, storage_key: str) -> None:

@@ -22,7 +22,6 @@ _SQLITE_PRAGMAS = (
     "synchronous=NORMAL",
     "secure_delete=OFF",
     "foreign_keys=ON",
-    "journal_size_limit=67108864",
 )
 _CLOCK_SQL = {
     "sqlite": text("SELECT (julianday('now') - 2440587.5) * 86400.0"),
@@ -34,7 +33,7 @@ def sqlite_url(path: Path) -> str:
     return make_url("sqlite://").set(database=str(path)).render_as_string()
 
 
-def _open_sqlite(url: str, page_size_bytes: int) -> Engine:
+def _open_sqlite(url: str, page_size_bytes: int, wal_bytes: int) -> Engine:
     engine = create_engine(url, connect_args={"timeout": _BUSY_TIMEOUT_S}, pool_size=8, max_overflow=-1)
 
     @event.listens_for(engine, "connect")
@@ -44,16 +43,19 @@ def _open_sqlite(url: str, page_size_bytes: int) -> Engine:
         # Setting auto_vacuum takes the write lock, so it is left alone once the file exists.
         for pragma in (f"page_size={page_size_bytes}", *_SQLITE_PRAGMAS) if is_new else _SQLITE_PRAGMAS[1:]:
             connection.execute(f"PRAGMA {pragma}")
+        connection.execute(f"PRAGMA wal_autocheckpoint={wal_bytes // page_size_bytes}")
+        connection.execute(f"PRAGMA journal_size_limit={wal_bytes}")
 
     return engine
 
 
 class Database:
-    def __init__(self, url: str, *, page_size_bytes: int = 4096) -> None:
+    def __init__(self, url: str, *, page_size_bytes: int = 4096, wal_bytes: int = 4 << 20) -> None:
+        """Under SQLite, the write that takes the log past `wal_bytes` waits for it to be copied into the file."""
         self.is_sqlite = url.startswith("sqlite")
         self._one_writer: AbstractContextManager[object] = nullcontext()
         if self.is_sqlite:
-            self.engine = _open_sqlite(url, page_size_bytes)
+            self.engine = _open_sqlite(url, page_size_bytes, wal_bytes)
             self._one_writer = threading.Lock()  # wakes the next writer at once, where SQLite would poll
         else:
             self.engine = create_engine(

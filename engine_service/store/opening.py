@@ -8,7 +8,8 @@ from engine_service.settings import Settings
 from engine_service.store.chunk_stores import ChunkStore, DatabaseChunks
 from engine_service.store.database import Database, sqlite_url
 from engine_service.store.schema import upgrade_schema
-from engine_service.store.tables import Base, BlobChunkRow, BlobRow
+from engine_service.store.sqlite_chunks import SqliteChunks
+from engine_service.store.tables import BlobRow
 
 RECORDS_FILENAME = "records.sqlite"
 BLOBS_FILENAME = "blobs.sqlite"
@@ -35,12 +36,7 @@ def _open_chunks(settings: Settings, database: Database) -> ChunkStore:
         except (ValueError, OSError) as error:
             message = f"ENGINE_SERVICE_BLOB_URL cannot be used: {error}."
             raise ServiceError("invalid-setting", message, "Write it as s3://BUCKET/PREFIX, or as a folder.") from error
-    if not database.is_sqlite:
-        return DatabaseChunks(database)
-    chunk_database = Database(sqlite_url(settings.data_dir / BLOBS_FILENAME), page_size_bytes=32768)
-    with chunk_database.write() as session:
-        Base.metadata.tables[BlobChunkRow.__tablename__].create(session.connection(), checkfirst=True)
-    return DatabaseChunks(chunk_database)
+    return SqliteChunks(settings.data_dir / BLOBS_FILENAME) if database.is_sqlite else DatabaseChunks(database)
 
 
 def require_matching_stores(database: Database, chunks: ChunkStore) -> None:

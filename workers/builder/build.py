@@ -56,15 +56,16 @@ class _Build:
         tactics = self._prepare_pinning() if "pin_tactics" in self.options else None
         cache, was_dropped = attach_cache(session, self.config) if uses_cache else (None, False)
         started_at = time.monotonic()
-        self._run_builder()
+        sha256 = self._run_builder()
         if tactics and tactics.apply(session.trt, cache, session.request["pins"]):
             session.open_run()
-            self._run_builder()
+            sha256 = self._run_builder()
         if uses_cache:
             save_cache(session, self.config)
         is_loadable = bool(self.options.get("dla_standalone"))  # for cuDLA; it has no TensorRT header
         capabilities = set() if is_loadable else set(check_header(self.dialect, self.engine_path))
         return {
+            "sha256": sha256,
             "inputs": [_describe(tensor) for tensor in inputs_of(self.network)],
             "outputs": [_describe(tensor) for tensor in outputs_of(self.network)],
             "compute_capabilities": sorted(capabilities - session.logger.excluded_capabilities),
@@ -156,7 +157,8 @@ class _Build:
         self.session.logger.listener = tactics.read
         return tactics
 
-    def _run_builder(self) -> None:
+    def _run_builder(self) -> str:
+        """Returns the engine's SHA-256."""
         session, monitor = self.session, None
         session.show_phase("Building engine")
         if self.dialect.has("IBuilderConfig", "progress_monitor"):
@@ -164,16 +166,17 @@ class _Build:
             self.config.progress_monitor = monitor
             self._borrowed.append(monitor)
         errors_before = len(session.logger.errors)
-        built = build_to_file(self.dialect, self.builder, self.network, self.config, self.engine_path)
+        sha256 = build_to_file(self.dialect, self.builder, self.network, self.config, self.engine_path)
         if monitor is not None:
             monitor.finished.set()
         if session.logger.write_error:
             raise session.logger.write_error
         if self._calibration is not None:
             self._calibration.check()
-        if not built:
+        if sha256 is None:
             reason = next(iter(session.logger.errors[errors_before:]), "it gave no reason")
             raise BuildFailure("build-failed", f"The builder made no engine: {reason}", _SEE_LOG, see_log=True)
+        return sha256
 
 
 def _describe(tensor: Any) -> dict[str, Any]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 from .dialect import Dialect
 from .failure import BuildFailure
@@ -12,29 +14,44 @@ from .failure import BuildFailure
 _RTX_CAPABILITY_BITS = (75, 80, 86, 89, 120, 121)
 
 
-def build_to_file(dialect: Dialect, builder: Any, network: Any, config: Any, path: Path) -> bool:
-    """Streams where the version can, so that the engine is not held in memory twice."""
-    with path.open("wb") as file:
-        if not dialect.has("Builder", "build_serialized_network_to_stream"):
+def build_to_file(dialect: Dialect, builder: Any, network: Any, config: Any, path: Path) -> str | None:
+    """Returns the engine's SHA-256, or None if there is none. It streams where it can, to hold no second copy."""
+    digest = hashlib.sha256()
+    with path.open("wb") as file, ThreadPoolExecutor(1) as hasher:
+
+        def save(data: bytes) -> int:
+            hashing = hasher.submit(digest.update, data)
+            try:
+                return file.write(data)
+            finally:
+                hashing.result()
+
+        if dialect.has("Builder", "build_serialized_network_to_stream"):
+            built = _build_to_stream(dialect, builder, network, config, save)
+        else:
             engine = builder.build_serialized_network(network, config)
-            return engine is not None and file.write(engine) > 0
-        write_errors: list[OSError] = []
+            built = engine is not None and save(engine) > 0
+    return digest.hexdigest() if built else None
 
-        class Writer(dialect.trt.IStreamWriter):  # type: ignore[misc,name-defined]
-            def __init__(self) -> None:
-                dialect.trt.IStreamWriter.__init__(self)
 
-            def write(self, data: bytes) -> int:
-                try:
-                    return file.write(data)
-                except OSError as error:  # it would not get past TensorRT
-                    write_errors.append(error)
-                    return -1
+def _build_to_stream(dialect: Dialect, builder: Any, network: Any, config: Any, save: Callable[[bytes], int]) -> bool:
+    write_errors: list[OSError] = []
 
-        built = bool(builder.build_serialized_network_to_stream(network, config, Writer()))
-        if write_errors:
-            raise write_errors[0]
-        return built
+    class Writer(dialect.trt.IStreamWriter):  # type: ignore[misc,name-defined]
+        def __init__(self) -> None:
+            dialect.trt.IStreamWriter.__init__(self)
+
+        def write(self, data: bytes) -> int:
+            try:
+                return save(data)
+            except OSError as error:  # it would not get past TensorRT
+                write_errors.append(error)
+                return -1
+
+    built = bool(builder.build_serialized_network_to_stream(network, config, Writer()))
+    if write_errors:
+        raise write_errors[0]
+    return built
 
 
 def check_header(dialect: Dialect, path: Path) -> list[int]:
