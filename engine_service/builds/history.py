@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, get_args
 
-from sqlalchemy import ColumnElement, Select, or_, select
+from sqlalchemy import ColumnElement, Select, bindparam, or_, select
 from sqlalchemy.orm import Session, joinedload, selectinload
 
 from engine_service.builds.fleet import online_workers_by_target
@@ -20,10 +20,21 @@ from engine_service.wire.common import Page, file_stem
 from engine_service.wire.names import ACTIVE_STATES
 from engine_service.wire.work import OutputRole
 
+# Made once, since making a statement takes longer than running it.
+_BUILD_WITH_JOB = (
+    select(BuildRow)
+    .filter_by(id=bindparam("id"))
+    .options(
+        joinedload(BuildRow.events),
+        joinedload(BuildRow.job).options(joinedload(JobRow.model), joinedload(JobRow.target)),
+    )
+)
+
 
 def get_build(service: Service, build_id: str) -> Build:
     with service.database.read() as session:
-        return build_views(service, session, [find_build(session, build_id)])[0]
+        build = session.scalars(_BUILD_WITH_JOB, {"id": build_id}).unique().one_or_none()
+        return build_views(service, session, [build or find_build(session, build_id)])[0]
 
 
 def get_state(service: Service, build_id: str) -> str:

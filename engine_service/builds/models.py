@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from sqlalchemy import ColumnElement, exists, select, update
-from sqlalchemy.orm import Session, undefer
+from sqlalchemy import ColumnElement, bindparam, exists, select, update
+from sqlalchemy.orm import Session, joinedload, undefer
 
 from engine_service.builds.files import hold_file, upload_file
 from engine_service.builds.inspection import inspect_model
@@ -23,11 +23,16 @@ from engine_service.graph.locations import safe_location
 from engine_service.options.suggestions import did_you_mean
 from engine_service.store.blobs import require_sha256
 from engine_service.store.database import now, upsert
-from engine_service.store.tables import BlobRow, Document, JobRow, ModelFileRow, ModelRow
+from engine_service.store.tables import Document, JobRow, ModelFileRow, ModelRow
 from engine_service.wire.common import Page
 from engine_service.wire.models import Model
 
 _TOUCH_INTERVAL_S = 10
+_MODEL_WITH_BLOBS = (
+    select(ModelRow)
+    .filter_by(id=bindparam("id"))
+    .options(undefer(ModelRow.description), *map(joinedload, (ModelRow.onnx, ModelRow.outline, ModelRow.files)))
+)
 
 
 def upload_model(service: Service, content: Iterable[bytes], name: str, expected_sha256: str | None = None) -> Model:
@@ -110,16 +115,11 @@ def add_model_files(service: Service, model_id: str, sha256_by_location: Mapping
 
 
 def find_model(session: Session, model_id: str) -> ModelRow:
-    model = session.get(ModelRow, model_id)
-    if model is None or not _is_whole(session, model):
+    """A damaged model counts as absent, so that clients upload it again, which mends it."""
+    model = session.scalars(_MODEL_WITH_BLOBS, {"id": model_id}).unique().one_or_none()
+    if model is None or any(blob.damaged for blob in (model.onnx, model.outline, *(file.blob for file in model.files))):
         raise not_found("model", model_id, "Upload it with POST /api/v1/models, and use the id that it answers with.")
     return model
-
-
-def _is_whole(session: Session, model: ModelRow) -> bool:
-    """A damaged model counts as absent, so that clients upload it again, which mends it."""
-    outline = session.get_one(BlobRow, model.outline_sha256)
-    return not any(blob.damaged for blob in (model.onnx, outline, *(file.blob for file in model.files)))
 
 
 def get_model(service: Service, model_id: str) -> Model:

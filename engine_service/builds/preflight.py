@@ -79,13 +79,12 @@ def _turn_for(question: str) -> threading.Semaphore:
 
 def _answer(service: Service, plan: Plan, key: dict[str, str]) -> Plan:
     with service.database.read() as session:
-        outline_sha256 = find_model(session, plan.model.id).outline_sha256
         known = session.get(PreflightRow, key)
     if known:
         result = Preflight.model_validate(known.result)
     else:
         try:
-            result = _run(service, plan, outline_sha256)
+            result = _run(service, plan)
         except ServiceError as error:
             if error.problem.code not in ("inspection-crashed", "limit-exceeded") or plan.options.dims:
                 raise
@@ -98,7 +97,9 @@ def _answer(service: Service, plan: Plan, key: dict[str, str]) -> Plan:
     return replace(plan, options=result.options, findings=plan.findings + result.findings, repairable=result.repairable)
 
 
-def _run(service: Service, plan: Plan, outline_sha256: str) -> Preflight:
+def _run(service: Service, plan: Plan) -> Preflight:
+    with service.database.read() as session:
+        outline_sha256 = find_model(session, plan.model.id).outline_sha256
     with tempfile.TemporaryDirectory(dir=service.scratch_dir) as folder:
         request = PreflightRequest(
             outline_path=service.blobs.save_to(outline_sha256, Path(folder, "outline")),

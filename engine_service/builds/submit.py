@@ -3,7 +3,7 @@
 import secrets
 from dataclasses import asdict
 
-from sqlalchemy import func, select
+from sqlalchemy import bindparam, func, select
 from sqlalchemy.orm import Session
 
 from engine_service.builds import metrics
@@ -24,6 +24,20 @@ from engine_service.store.database import now
 from engine_service.store.tables import BlobRow, BuildRow, JobFileRow, JobRow, LabelRow, ModelRow, TokenRow
 from engine_service.wire.builds import Build, BuildRequest
 from engine_service.wire.names import ACTIVE_STATES
+
+_IN_FLIGHT = select(JobRow).filter_by(open_key=bindparam("open_key")).with_for_update()
+_STORED = (
+    select(JobRow)
+    .filter_by(cache_key=bindparam("key"), state="succeeded")
+    .where(~JobRow.files.any(JobFileRow.blob.has(BlobRow.damaged)))
+    .order_by(JobRow.id.desc())
+    .limit(1)
+    .with_for_update()
+)
+# A user's timing cache shapes the engine, but changes with every build. The cache that a build wrote leads to that
+# build's engine again, so it counts as the same.
+_STORED_WITH_TIMING_CACHE = _STORED.where(JobRow.files.any(sha256=bindparam("timing_cache")))
+_STORED_WITHOUT_TIMING_CACHE = _STORED.where(~JobRow.files.any(role="timing_cache"))
 
 
 def submit_build(service: Service, request: BuildRequest, submitted_by: str | None = None) -> Build:
@@ -52,7 +66,8 @@ def submit_build(service: Service, request: BuildRequest, submitted_by: str | No
         if not build.cached:
             follow_requesters(session, job)
     metrics.requests.labels(plan.target.id, "cached" if build.cached else "shared" if build.shared else "new").inc()
-    service.dispatcher.nudge()
+    if not build.cached:
+        service.dispatcher.nudge()
     return get_build(service, build.id)
 
 
@@ -94,6 +109,7 @@ def new_build(session: Session, job: JobRow, name: str, labels: dict[str, str]) 
         state=job.state,
         created_at=now(session),
         labels=[LabelRow(key=key, value=value) for key, value in labels.items()],
+        events=[],
     )
     session.add(build)
     return build
@@ -104,23 +120,10 @@ def _open_key(key: str, timing_cache: str | None) -> str:
 
 
 def _reusable_job(session: Session, key: str, timing_cache: str | None) -> JobRow | None:
-    # A user's timing cache shapes the engine, but changes with every build. The cache that a build wrote leads to that
-    # build's engine again, so it counts as the same.
-    if timing_cache:
-        same_timing_cache = JobRow.files.any(sha256=timing_cache)
-    else:
-        same_timing_cache = ~JobRow.files.any(role="timing_cache")
     # Work in flight is looked for first: if it ends meanwhile, the second query sees its result.
-    in_flight = session.scalar(select(JobRow).filter_by(open_key=_open_key(key, timing_cache)).with_for_update())
-    stored = session.scalar(
-        select(JobRow)
-        .filter_by(cache_key=key, state="succeeded")
-        .where(same_timing_cache, ~JobRow.files.any(JobFileRow.blob.has(BlobRow.damaged)))
-        .order_by(JobRow.id.desc())
-        .limit(1)
-        .with_for_update()
-    )
-    return stored or in_flight
+    in_flight = session.scalar(_IN_FLIGHT, {"open_key": _open_key(key, timing_cache)})
+    stored = _STORED_WITH_TIMING_CACHE if timing_cache else _STORED_WITHOUT_TIMING_CACHE
+    return session.scalar(stored, {"key": key, "timing_cache": timing_cache}) or in_flight
 
 
 def _new_job(session: Session, plan: Plan, key: str, *, joinable: bool) -> JobRow:

@@ -39,6 +39,11 @@ class ForkServer:
         self._requests: socket.socket | None = None
         self._lock = threading.Lock()
 
+    def warm_up(self) -> None:
+        """Starts the process now, so that the first task need not wait for its imports."""
+        with self._lock:
+            self._requests = self._requests or self._start(sys.stderr.buffer)
+
     def start_child(self, arguments: Sequence[str], cwd: Path, output: IO[bytes]) -> Child:
         request = json.dumps({"arguments": arguments, "cwd": str(cwd)}).encode()
         for _ in range(2):

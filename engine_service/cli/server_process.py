@@ -28,6 +28,7 @@ from engine_service.cli.service_log import start_logging
 from engine_service.client.transport import Transport
 from engine_service.dashboard.pages import add_dashboard
 from engine_service.errors import ServiceError
+from engine_service.graph.tasks import fork_server
 from engine_service.settings import Settings
 from engine_service.store.opening import require_matching_stores
 from engine_service.wakeups import require_usable_broker
@@ -97,6 +98,8 @@ def run_server(
                 folder.advertise(ServerAddress(url, os.getpid(), on_demand))
             if on_demand:
                 threading.Thread(target=_stop_when_unused, args=(folder, server), daemon=True).start()
+            else:
+                fork_server.warm_up()
             logger.info("Dashboard and API: %s", url)
 
         def on_stopping() -> None:

@@ -2,6 +2,7 @@
 
 import sqlite3
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
@@ -23,10 +24,7 @@ _SQLITE_PRAGMAS = (
     "secure_delete=OFF",
     "foreign_keys=ON",
 )
-_CLOCK_SQL = {
-    "sqlite": text("SELECT (julianday('now') - 2440587.5) * 86400.0"),
-    "postgresql": text("SELECT CAST(EXTRACT(epoch FROM clock_timestamp()) AS double precision)"),
-}
+_POSTGRES_CLOCK = text("SELECT CAST(EXTRACT(epoch FROM clock_timestamp()) AS double precision)")
 
 
 def sqlite_url(path: Path) -> str:
@@ -72,7 +70,7 @@ class Database:
         """All queries inside see one moment of the database."""
         with Session(self.engine, expire_on_commit=False) as session:
             if self.is_sqlite:
-                session.execute(text("BEGIN"))
+                session.connection().exec_driver_sql("BEGIN")
             else:
                 session.connection(execution_options={"isolation_level": "REPEATABLE READ"})
             yield session
@@ -82,7 +80,7 @@ class Database:
         """Commits on leaving. Not re-entrant. Lock a job before its builds, and both before blobs."""
         with self._one_writer, Session(self.engine, expire_on_commit=False) as session, session.begin():
             if self.is_sqlite:
-                session.execute(text("BEGIN IMMEDIATE"))
+                session.connection().exec_driver_sql("BEGIN IMMEDIATE")
             yield session
 
     def compact(self) -> None:
@@ -102,7 +100,10 @@ class Database:
 
 
 def now(session: Session) -> float:
-    return float(session.execute(_CLOCK_SQL[session.get_bind().dialect.name]).scalar_one())
+    """The database's clock. SQLite's is this machine's."""
+    if session.get_bind().dialect.name == "sqlite":
+        return time.time()
+    return float(session.execute(_POSTGRES_CLOCK).scalar_one())
 
 
 def upsert(session: Session, table: type[Base]) -> postgresql.Insert | sqlite.Insert:

@@ -98,6 +98,7 @@ class ModelRow(Base):
     created_at: Mapped[float]
     touched_at: Mapped[float]
     onnx: Mapped[BlobRow] = relationship(foreign_keys=onnx_sha256)
+    outline: Mapped[BlobRow] = relationship(foreign_keys=outline_sha256)
     files: Mapped[list["ModelFileRow"]] = relationship(cascade="all, delete-orphan", passive_deletes=True)
 
 
