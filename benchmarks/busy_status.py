@@ -8,9 +8,9 @@ from contextlib import closing
 from statistics import quantiles
 
 from benchmarks.figures import Figure, medians, timed_s
-from benchmarks.generated_logs import generated_log
 from engine_service.client.transport import Transport
 from tests import models
+from tests.generated_logs import generated_log
 from tests.servers import Server
 
 TRANSFER_BYTES = 10**9

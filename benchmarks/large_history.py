@@ -7,13 +7,13 @@ from functools import partial
 from sqlalchemy import Text, cast, insert, literal, select, text, update
 
 from benchmarks.figures import Figure, medians, timed_s
-from benchmarks.generated_logs import generated_log
 from engine_service.builds.log_records import as_records
 from engine_service.builds.runs import store_record
 from engine_service.findings.explain import explain
 from engine_service.store import tables
 from tests import models
 from tests.backends import Postgres
+from tests.generated_logs import generated_log
 from tests.servers import Server
 
 BUILDS = 100_000
@@ -23,7 +23,7 @@ SPAN_S = 365 * 86400
 REQUESTS_PER_ROUND = 5
 PAGES = {
     "history page": "/",
-    "history of one name": "/?name=model-7",
+    "history of one label": "/?label=commit%3Dbuild-77",
     "history, searched for text that one build has": "/?search=original",
     "build page": "/builds/build-5000",
     "a page of layers, with candidates": "/builds/build-5000/layers?layer=3",
@@ -31,6 +31,7 @@ PAGES = {
     "tactic search, one kernel": "/tactics?kernel=group3_stage0_tile17",
     "tactic search, a kernel of the oldest build alone": "/tactics?kernel=volta",
     "tactic search, with losers": "/tactics?kernel=stage2_tile1&losers=true",
+    "tactic search within one model": "/tactics?kernel=xmma&model=model-7",
     "tactic search by id": "/tactics?id=0x3000",
 }
 
@@ -71,6 +72,8 @@ def fill(server, count):
         for record in as_records(explain([generated_log(LAYERS, CANDIDATES_PER_LAYER)]).runs):
             store_record(session, session.get_one(tables.JobRow, 1), record)
         session.flush()
+        if service.database.is_sqlite:
+            session.execute(text("PRAGMA cache_size=-2000000"))
         multiply(session, count)
         if not service.database.is_sqlite:  # as autovacuum would have, while the history grew
             session.execute(text("ANALYZE"))

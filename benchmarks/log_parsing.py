@@ -5,8 +5,8 @@ import re
 from functools import partial
 
 from benchmarks.figures import Figure, medians, timed_s
-from benchmarks.generated_logs import generated_log
 from engine_service.findings.explain import explain
+from tests.generated_logs import generated_log
 
 # The yardstick depends on the expression, so there are two: one that mostly skips a line, and one that reads it.
 EXPRESSIONS = {

@@ -14,7 +14,6 @@ from statistics import quantiles
 import psutil
 from sqlalchemy import func, select
 
-from benchmarks.generated_logs import generated_log
 from engine_service.client.transport import Transport
 from engine_service.client.work import WorkerClient
 from engine_service.errors import Problem, ServiceError
@@ -23,6 +22,7 @@ from engine_service.store.tables import AttemptRow
 from engine_service.wire.work import Announcement, AttemptReport
 from tests import models
 from tests.backends import Postgres
+from tests.generated_logs import generated_log
 from tests.servers import Server
 from workers.lease import Lease
 

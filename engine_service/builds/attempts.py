@@ -5,8 +5,9 @@ import secrets
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, select, update
 from sqlalchemy.orm import Session
 
 from engine_service.builds import metrics
@@ -24,6 +25,13 @@ from engine_service.store.database import now
 from engine_service.store.tables import AttemptRow, JobFileRow, JobRow, LogRow, ModelFileRow, WorkerRow
 from engine_service.wire.common import StoredFile
 from engine_service.wire.work import Assignment, AttemptReport, Heartbeat, HeartbeatReply, LogPosition, OutputRole
+
+_HELD_JOB_ID = select(AttemptRow.job_id).filter_by(id=bindparam("key_id"), token_sha256=bindparam("key_sha256"))
+_UPDATE_HELD_JOB = (
+    update(JobRow)
+    .where(JobRow.id == _HELD_JOB_ID.scalar_subquery(), JobRow.attempt_id == bindparam("key_id"))
+    .returning(JobRow.cancel_requested, JobRow.timeout_s, JobRow.log_id)
+)
 
 
 @dataclass(frozen=True)
@@ -123,10 +131,19 @@ def require_current(service: Service, key: AttemptKey) -> None:
         current_job(session, key)
 
 
+def _renew_lease(service: Service, session: Session, key: AttemptKey, **changes: object) -> Any:
+    """As `hold_attempt`, in one statement: every running build comes here twice a second."""
+    values = {"key_id": key.attempt_id, "key_sha256": token_sha256(key.token), **changes}
+    values["lease_expires_at"] = now(session) + service.settings.lease_s
+    job = session.connection().execute(_UPDATE_HELD_JOB, values).one_or_none()
+    if job is None:
+        raise _stale()
+    return job
+
+
 def heartbeat(service: Service, key: AttemptKey, beat: Heartbeat) -> HeartbeatReply:
     with service.database.write() as session:
-        _, job = hold_attempt(service, session, key)
-        job.phase = beat.phase
+        job = _renew_lease(service, session, key, phase=beat.phase)
     return HeartbeatReply(cancel=job.cancel_requested, timeout_s=job.timeout_s or service.settings.default_timeout_s)
 
 
@@ -134,8 +151,8 @@ def append_log(service: Service, key: AttemptKey, offset: int, text: bytes) -> L
     if offset + len(text) > service.settings.max_log_bytes:
         raise limit_exceeded("The log", "max_log_bytes", service.settings.max_log_bytes)
     with service.database.write() as session:
-        attempt, _ = hold_attempt(service, session, key)
-        return LogPosition(size_bytes=service.logs.append(session, attempt.log_id, offset, text))
+        log_id = _renew_lease(service, session, key).log_id
+        return LogPosition(size_bytes=service.logs.append(session, log_id, offset, text))
 
 
 def find_input(service: Service, key: AttemptKey, sha256: str) -> StoredFile:

@@ -14,20 +14,29 @@ from engine_service.store.tables import AttemptRow, BlobRow, BuildRow, JobRow, T
 from engine_service.wire.names import ACTIVE_STATES
 from engine_service.wire.work import Announcement, TargetStatus, Welcome, Worker
 
+_LAST_SEEN_RESOLUTION_S = 5
+
 
 def announce_worker(service: Service, worker_id: str, announcement: Announcement) -> Welcome:
     """Workers repeat this, which is how they stay online. With no targets, it is a worker's goodbye."""
     with service.database.write() as session:
         at = now(session)
         for target in sorted(announcement.targets, key=lambda target: target.id):
-            known = {"spec": target.model_dump(mode="json"), "last_seen_at": at, "retired": False}
-            insert_target = upsert(session, TargetRow).values(id=target.id, **known)
-            session.execute(insert_target.on_conflict_do_update(index_elements=["id"], set_=known))
+            _record_target(session, target, at)
         target_ids = [target.id for target in announcement.targets]
         seen = {"name": announcement.name, "target_ids": target_ids, "last_seen_at": at}
         insert_worker = upsert(session, WorkerRow).values(id=worker_id, **seen)
         session.execute(insert_worker.on_conflict_do_update(index_elements=["id"], set_=seen))
     return Welcome(lease_s=service.settings.lease_s)
+
+
+def _record_target(session: Session, target: Target, at: float) -> None:
+    """All its workers share the row, so it is not locked merely to move the time by a moment."""
+    spec, row = target.model_dump(mode="json"), session.get(TargetRow, target.id)
+    if row is None or row.retired or row.spec != spec or at - row.last_seen_at > _LAST_SEEN_RESOLUTION_S:
+        known = {"spec": spec, "last_seen_at": at, "retired": False}
+        insert_target = upsert(session, TargetRow).values(id=target.id, **known)
+        session.execute(insert_target.on_conflict_do_update(index_elements=["id"], set_=known))
 
 
 def online_workers_by_target(service: Service, session: Session) -> Counter[str]:

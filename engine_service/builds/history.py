@@ -71,15 +71,20 @@ def _conditions(wanted: BuildFilter) -> Iterator[ColumnElement[bool]]:
     if wanted.name:
         yield BuildRow.name == wanted.name
     if wanted.model:
-        yield BuildRow.job.has(model_id=wanted.model)
+        yield BuildRow.job_id.in_(select(JobRow.id).filter_by(model_id=wanted.model))
     if wanted.target:
         yield BuildRow.job.has(target_id=wanted.target)
     if wanted.search:
-        in_labels = BuildRow.labels.any(LabelRow.value.icontains(wanted.search, autoescape=True))
+        in_labels = _has_label(LabelRow.value.icontains(wanted.search, autoescape=True))
         yield or_(BuildRow.name.icontains(wanted.search, autoescape=True), in_labels, BuildRow.id == wanted.search)
     for label in wanted.label:
         key, equals, value = label.partition("=")
-        yield BuildRow.labels.any(key=key, value=value) if equals else BuildRow.labels.any(key=key)
+        yield _has_label(LabelRow.key == key, LabelRow.value == value) if equals else BuildRow.labels.any(key=key)
+
+
+def _has_label(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:
+    """Starts from the labels, since one value, such as a commit, marks few builds."""
+    return BuildRow.serial.in_(select(LabelRow.build_serial).where(*conditions))
 
 
 def build_views(service: Service, session: Session, builds: Sequence[BuildRow]) -> list[Build]:

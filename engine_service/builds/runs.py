@@ -19,7 +19,7 @@ from engine_service.builds.service import Service
 from engine_service.children.exchange import ask_child, by_command
 from engine_service.errors import Finding, Problem, ServiceError
 from engine_service.files import write_pieces
-from engine_service.store.database import upsert
+from engine_service.store.database import insert_plain_rows, upsert
 from engine_service.store.tables import CandidateRow, JobFileRow, JobRow, KernelRow, LayerRow, LogRow, TacticUseRow
 
 logger = logging.getLogger(__name__)
@@ -94,9 +94,9 @@ def store_record(session: Session, job: JobRow, record: Record) -> None:
         ]
         session.connection().execute(insert(LayerRow), rows)
     elif "candidates" in record:
-        session.connection().execute(insert(CandidateRow), [row | {"job_id": job.id} for row in record["candidates"]])
+        insert_plain_rows(session, CandidateRow, [row | {"job_id": job.id} for row in record["candidates"]])
     elif "uses" in record:
-        session.connection().execute(insert(TacticUseRow), [row | {"job_id": job.id} for row in record["uses"]])
+        insert_plain_rows(session, TacticUseRow, [row | {"job_id": job.id} for row in record["uses"]])
         if names := sorted({row["tactic_name"] for row in record["uses"]} - {None}):
             session.connection().execute(
                 upsert(session, KernelRow).on_conflict_do_nothing(), [{"name": name} for name in names]

@@ -1,10 +1,12 @@
 """Searches tactics across all builds."""
 
+import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from sqlalchemy import ColumnElement, and_, exists, or_, select
-from sqlalchemy.orm import Session, aliased
+from sqlalchemy import ColumnElement, Select, and_, exists, func, literal_column, or_, select, tuple_
+from sqlalchemy.orm import Mapped, Session, aliased
 
 from engine_service.builds.comparison import build_settings
 from engine_service.builds.history import build_views, loaded_builds
@@ -20,6 +22,8 @@ from engine_service.wire.tactics import LayerChoice, LayerHistory, MissedTactic,
 
 _LONGEST_HISTORY = 500
 _MEMORY_SKIPS = ("workspace", "device-memory")
+# Written out, since a partial index serves no query that has a parameter in this place.
+_IS_USED = TacticUseRow.role == literal_column("'used'")
 _HAS_ITS_RESULT = and_(BuildRow.state == JobRow.state, BuildRow.error.is_(None))
 
 
@@ -32,12 +36,13 @@ def _canonical_id(text: str) -> str:
         ) from None
 
 
-def _job_conditions(query: TacticQuery) -> Iterator[ColumnElement[bool]]:
+def _job_conditions(query: TacticQuery, job_id: Mapped[int]) -> Iterator[ColumnElement[bool]]:
     yield exists().where(BuildRow.job_id == JobRow.id, _HAS_ITS_RESULT)
     if query.model:
         # The runs of an import are called NAME #1, NAME #2 and so on.
         named = or_(BuildRow.name == query.model, BuildRow.name.startswith(f"{query.model} #", autoescape=True))
-        yield or_(JobRow.model_id == query.model, exists().where(BuildRow.job_id == JobRow.id, named))
+        of_model = select(JobRow.id).filter_by(model_id=query.model).union(select(BuildRow.job_id).where(named))
+        yield job_id.in_(of_model)
     if query.target:
         places = (
             JobRow.target_id,
@@ -49,22 +54,45 @@ def _job_conditions(query: TacticQuery) -> Iterator[ColumnElement[bool]]:
 
 def search_tactics(service: Service, query: TacticQuery, cursor: str | None, limit: int) -> Page[TacticHit]:
     """Newest first; one hit for each layer of each engine."""
-    conditions = list(_job_conditions(query))
-    if query.kernel:  # the table of distinct names is small, where the uses run to millions
-        names = select(KernelRow.name).where(KernelRow.name.icontains(query.kernel, autoescape=True))
-        conditions.append(TacticUseRow.tactic_name.in_(names))
+    conditions = list(_job_conditions(query, TacticUseRow.job_id))
     if query.id:
         conditions.append(TacticUseRow.tactic_id == _canonical_id(query.id))
     if query.layer:
         conditions.append(TacticUseRow.layer_name.icontains(query.layer, autoescape=True))
     if not query.losers:
-        conditions.append(TacticUseRow.role == "used")
+        conditions.append(_IS_USED)
+    # A model's engines are few among all, so its search goes through them, and not through the kernels.
+    order = (TacticUseRow.job_id, TacticUseRow.id) if query.model else (TacticUseRow.id,)
+    if query.kernel and query.model:
+        conditions.append(TacticUseRow.tactic_name.icontains(query.kernel, autoescape=True))
     if cursor:
-        conditions.append(TacticUseRow.id < read_cursor(cursor))
-    found = select(TacticUseRow).join(JobRow).where(*conditions).order_by(TacticUseRow.id.desc()).limit(limit + 1)
+        job_id, _, use_id = cursor.partition("-")
+        conditions.append(tuple_(*order) < (read_cursor(job_id), read_cursor(use_id))[-len(order) :])
+    found = select(TacticUseRow).join(JobRow).where(*conditions).order_by(*(column.desc() for column in order))
     with service.database.read() as session:
-        uses = session.scalars(found).all()
-        return Page(items=_hits(service, session, uses[:limit]), next=str(uses[limit - 1].id) if uses[limit:] else None)
+        if query.kernel and not query.model:
+            found = _narrowed_to_kernels(session, found, query.kernel, limit + 1)
+        uses = session.scalars(found.limit(limit + 1)).all()
+        next_cursor = f"{uses[limit - 1].job_id}-{uses[limit - 1].id}" if uses[limit:] else None
+        return Page(items=_hits(service, session, uses[:limit]), next=next_cursor)
+
+
+def _narrowed_to_kernels(session: Session, found: Select[Any], text: str, count: int) -> Select[Any]:
+    """Good for the newest `count` uses only, and so its cost does not grow with the history.
+
+    Those belong to the `count` kernels used last, and none is older than the `count`-th use of any one kernel.
+    """
+
+    def nth_newest_id(uses: Select[Any], place: int) -> ColumnElement[Any]:
+        of_kernel = uses.with_only_columns(TacticUseRow.id).where(TacticUseRow.tactic_name == KernelRow.name)
+        return of_kernel.offset(place - 1).limit(1).scalar_subquery()
+
+    matching = select(nth_newest_id(found, 1), KernelRow.name).where(KernelRow.name.icontains(text, autoescape=True))
+    newest = heapq.nlargest(count, ((use_id, name) for use_id, name in session.execute(matching) if use_id))
+    names, oldest_id = [name for _, name in newest], newest[-1][0] if len(newest) == count else 0
+    bounds = select(func.max(nth_newest_id(found.where(TacticUseRow.id >= oldest_id), count)))
+    oldest_id = session.scalar(bounds.select_from(KernelRow).where(KernelRow.name.in_(names))) or oldest_id
+    return found.where(TacticUseRow.tactic_name.in_(names), TacticUseRow.id >= oldest_id)
 
 
 def _builds_by_job(service: Service, session: Session, job_ids: set[int]) -> dict[int, tuple[Build, list[str]]]:
@@ -112,7 +140,7 @@ def missed_tactics(service: Service, build_id: str, limit: int) -> Page[MissedTa
     newest_win = (
         select(won.id)
         .join(JobRow)
-        .where(same, won.role == "used", won.job_id != skipped.job_id, *_job_conditions(TacticQuery()))
+        .where(same, _IS_USED, won.job_id != skipped.job_id, *_job_conditions(TacticQuery(), won.job_id))
     )
     win_id = newest_win.order_by(won.id.desc()).limit(1).correlate(skipped).scalar_subquery()
     with service.database.read() as session:
@@ -133,7 +161,7 @@ def layer_history(service: Service, query: TacticQuery) -> LayerHistory:
     mentions = (
         select(LayerRow)
         .join(JobRow)
-        .where(LayerRow.name.contains(query.layer, autoescape=True), *_job_conditions(query))
+        .where(LayerRow.name.contains(query.layer, autoescape=True), *_job_conditions(query, LayerRow.job_id))
     )
     with service.database.read() as session:
         by_job: dict[int, LayerRow] = {}

@@ -3,9 +3,9 @@
 import hashlib
 import secrets
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 
-from engine_service.builds.records import as_time, not_found
+from engine_service.builds.records import not_found
 from engine_service.builds.service import Service
 from engine_service.errors import ServiceError
 from engine_service.settings import variable_name
@@ -14,6 +14,8 @@ from engine_service.store.tables import TokenRow
 from engine_service.wire.admin import NewToken, Token, TokenRequest
 
 _SHORTEST_GIVEN_TOKEN = 32
+_VALID_TOKEN = select(TokenRow).filter_by(sha256=bindparam("sha256"), revoked_at=None)
+_ANY_TOKEN = select(TokenRow.name).limit(1)
 
 
 def token_sha256(token: str) -> str:
@@ -21,10 +23,7 @@ def token_sha256(token: str) -> str:
 
 
 def _view(row: TokenRow) -> Token:
-    revoked_at = as_time(row.revoked_at) if row.revoked_at else None
-    return Token.model_validate(
-        {"name": row.name, "role": row.role, "created_at": row.created_at, "revoked_at": revoked_at}
-    )
+    return Token.model_validate(row, from_attributes=True)
 
 
 def create_token(service: Service, request: TokenRequest) -> NewToken:
@@ -70,11 +69,9 @@ def revoke_token(service: Service, name: str) -> Token:
 
 
 def find_token(service: Service, token: str) -> Token | None:
-    with service.database.read() as session:
-        row = session.scalar(select(TokenRow).filter_by(sha256=token_sha256(token), revoked_at=None))
-        return _view(row) if row else None
+    row = service.database.first_row(_VALID_TOKEN, sha256=token_sha256(token))
+    return Token.model_validate(row, from_attributes=True) if row else None
 
 
 def any_token_was_created(service: Service) -> bool:
-    with service.database.read() as session:
-        return session.scalar(select(TokenRow.name).limit(1)) is not None
+    return service.database.first_row(_ANY_TOKEN) is not None

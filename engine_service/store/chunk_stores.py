@@ -58,11 +58,10 @@ class DatabaseChunks:
 
     def read(self, storage_key: str, positions: range) -> Iterator[bytes]:
         for position in positions:
-            with self._database.engine.connect() as connection:
-                chunk = connection.scalar(_ONE_CHUNK, {"storage_key": storage_key, "position": position})
-            if chunk is None:
+            row = self._database.first_row(_ONE_CHUNK, storage_key=storage_key, position=position)
+            if row is None:
                 return
-            yield chunk
+            yield row.data
 
     def delete(self, storage_key: str) -> None:
         with self._database.write() as session:

@@ -3,12 +3,13 @@
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Engine, create_engine, event, make_url, text
+from sqlalchemy import Engine, Executable, Row, create_engine, event, insert, make_url, text
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
@@ -48,7 +49,7 @@ def _open_sqlite(url: str, page_size_bytes: int, wal_bytes: int) -> Engine:
 
 
 class Database:
-    def __init__(self, url: str, *, page_size_bytes: int = 4096, wal_bytes: int = 4 << 20) -> None:
+    def __init__(self, url: str, *, page_size_bytes: int = 4096, wal_bytes: int = 16 << 20) -> None:
         """Under SQLite, the write that takes the log past `wal_bytes` waits for it to be copied into the file."""
         self.is_sqlite = url.startswith("sqlite")
         self._one_writer: AbstractContextManager[object] = nullcontext()
@@ -64,6 +65,14 @@ class Database:
                 # A replica that freezes inside a transaction must not hold its locks for ever.
                 connect_args={"connect_timeout": 5, "options": "-c idle_in_transaction_session_timeout=300s"},
             )
+        self._autocommitting = (
+            self.engine if self.is_sqlite else self.engine.execution_options(isolation_level="AUTOCOMMIT")
+        )
+
+    def first_row(self, query: Executable, **parameters: object) -> Row[Any] | None:
+        """For a lone query on a busy path: it spares the session and the transaction."""
+        with self._autocommitting.connect() as connection:
+            return connection.execute(query, parameters).first()
 
     @contextmanager
     def read(self) -> Iterator[Session]:
@@ -109,3 +118,10 @@ def now(session: Session) -> float:
 def upsert(session: Session, table: type[Base]) -> postgresql.Insert | sqlite.Insert:
     """An INSERT that offers ON CONFLICT."""
     return sqlite.insert(table) if session.get_bind().dialect.name == "sqlite" else postgresql.insert(table)
+
+
+def insert_plain_rows(session: Session, table: type[Base], rows: Sequence[dict[str, Any]]) -> None:
+    """For columns that need no conversion, so no JSON. SQLAlchemy's own pass over the rows takes as long as storing."""
+    statement = insert(table).inline().compile(session.get_bind(), column_keys=list(rows[0]))
+    values = list(map(itemgetter(*statement.positiontup), rows)) if statement.positiontup else rows
+    session.connection().exec_driver_sql(str(statement), values)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from sqlalchemy import delete, select
+from sqlalchemy import bindparam, delete, insert, select, update
 from sqlalchemy.orm import Session
 
 from engine_service.errors import ServiceError
@@ -18,6 +18,9 @@ from engine_service.store.tables import LogRow, LogSegmentRow
 
 _COMPRESSION_LEVEL = 3
 _SEGMENTS_PER_QUERY = 16
+_LOCK_SIZE = select(LogRow.size_bytes).filter_by(id=bindparam("log_id")).with_for_update()
+_UPDATE_LOG = update(LogRow).filter_by(id=bindparam("log_id"))
+_ADD_SEGMENT = insert(LogSegmentRow)
 
 
 @dataclass
@@ -40,16 +43,18 @@ class LogStore:
 
     def append(self, session: Session, log_id: int, offset: int, text: bytes) -> int:
         """Returns the log's size. Bytes that are already stored are skipped, so a report can be repeated."""
-        log = session.get_one(LogRow, log_id, with_for_update=True)
-        if offset > log.size_bytes:
+        connection = session.connection()
+        size_bytes: int = connection.execute(_LOCK_SIZE, {"log_id": log_id}).scalar_one()
+        if offset > size_bytes:
             raise ServiceError(
-                "log-gap", f"The log holds {log.size_bytes} bytes, not {offset}.", "Resume from there.", status=409
+                "log-gap", f"The log holds {size_bytes} bytes, not {offset}.", "Resume from there.", status=409
             )
-        if new_text := text[log.size_bytes - offset :]:
-            log.size_bytes += len(new_text)
+        if new_text := text[size_bytes - offset :]:
+            size_bytes += len(new_text)
             compressed = zlib.compress(new_text, _COMPRESSION_LEVEL)
-            session.add(LogSegmentRow(log_id=log_id, end_offset=log.size_bytes, compressed=compressed))
-        return log.size_bytes
+            connection.execute(_UPDATE_LOG, {"log_id": log_id, "size_bytes": size_bytes})
+            connection.execute(_ADD_SEGMENT, {"log_id": log_id, "end_offset": size_bytes, "compressed": compressed})
+        return size_bytes
 
     @contextmanager
     def pack(self, text: Iterable[bytes]) -> Iterator[PackedLog]:

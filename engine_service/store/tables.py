@@ -5,12 +5,13 @@ A build is one request. A job is the work and its result, which identical reques
 
 from typing import Any, ClassVar
 
-from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, LargeBinary, MetaData, Text
+from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, LargeBinary, MetaData, Text, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 Document = dict[str, Any]
 # SQLite numbers rows by itself only for a key of type INTEGER, which is 64 bits wide there.
 _Serial = BigInteger().with_variant(Integer, "sqlite")
+_IS_USED = text("role = 'used'")
 
 
 class Base(DeclarativeBase):
@@ -296,7 +297,12 @@ class TacticUseRow(Base):
     """Layers and candidates, reduced to what is searched across builds."""
 
     __tablename__ = "tactic_uses"
-    __table_args__ = (Index(None, "tactic_name", "role"), Index(None, "tactic_id", "role"))
+    __table_args__ = (
+        Index(None, "tactic_name", "id"),
+        Index(None, "tactic_id", "id"),
+        Index("ix_tactic_uses_used_name", "tactic_name", "id", sqlite_where=_IS_USED, postgresql_where=_IS_USED),
+        Index("ix_tactic_uses_used_id", "tactic_id", "id", sqlite_where=_IS_USED, postgresql_where=_IS_USED),
+    )
     id: Mapped[int] = mapped_column(_Serial, primary_key=True)
     job_id: Mapped[int] = mapped_column(_owner("jobs.id"), index=True)
     layer_name: Mapped[str]

@@ -274,8 +274,11 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name=op.f("pk_tactic_uses")),
     )
     op.create_index(op.f("ix_tactic_uses_job_id"), "tactic_uses", ["job_id"], unique=False)
-    op.create_index(op.f("ix_tactic_uses_tactic_id_role"), "tactic_uses", ["tactic_id", "role"], unique=False)
-    op.create_index(op.f("ix_tactic_uses_tactic_name_role"), "tactic_uses", ["tactic_name", "role"], unique=False)
+    op.create_index(op.f("ix_tactic_uses_tactic_id_id"), "tactic_uses", ["tactic_id", "id"], unique=False)
+    op.create_index(op.f("ix_tactic_uses_tactic_name_id"), "tactic_uses", ["tactic_name", "id"], unique=False)
+    used = sa.text("role = 'used'")
+    for name, column in (("ix_tactic_uses_used_id", "tactic_id"), ("ix_tactic_uses_used_name", "tactic_name")):
+        op.create_index(name, "tactic_uses", [column, "id"], sqlite_where=used, postgresql_where=used)
     op.create_table(
         "build_events",
         sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),

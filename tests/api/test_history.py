@@ -15,6 +15,7 @@ from engine_service.options.compatibility import Machine
 from tests import models
 from tests.api.test_imports import LAYER, PASSED
 from tests.doubles.hardware import python_with
+from tests.generated_logs import generated_log
 from tests.servers import refusal
 
 A6000 = models.SHARED / "logs/ref-trt7.2-trtexec-a6000-fp16.log"
@@ -188,3 +189,25 @@ def test_rebuilding_for_a_new_target_and_exporting_for_triton(start_server, tmp_
         )
     pulled = server.cli("pull", "my net", "--json", cwd=tmp_path, builder_pythons=tmp_path / "python/python")
     assert json.loads(pulled.stdout)["manifest"]["build"] == rebuilt.id
+
+
+@pytest.mark.parametrize("kernel", ["paged_", "paged_xmma_fprop_implicit_gemm_f16f16_group1_", "stage2"])
+@pytest.mark.parametrize("narrowing", [{"losers": False}, {"losers": True}, {"losers": True, "model": "paged-1"}])
+def test_small_pages_of_a_tactic_search_add_up_to_the_whole(server, paged_logs, kernel, narrowing):
+    def search(**params):
+        return server.http.get("/tactics", params=narrowing | params).raise_for_status().json()
+
+    # Searching by layer takes none of the short cuts that a kernel's name does.
+    expected = [hit for hit in search(layer="/backbone/stage.", limit=1000)["items"] if kernel in hit["tactic_name"]]
+    pages = [search(kernel=kernel, limit=3)]
+    while pages[-1]["next"]:
+        pages.append(search(kernel=kernel, limit=3, cursor=pages[-1]["next"]))
+    assert [hit for page in pages for hit in page["items"]] == expected
+    assert bool(expected) == (narrowing["losers"] or kernel != "stage2")
+
+
+@pytest.fixture(scope="module")
+def paged_logs(server):
+    for number, layer_count in enumerate((6, 2, 1, 2, 2, 2, 1)):
+        log = generated_log(layer_count, candidates_per_layer=3).replace(b"sm87_", b"paged_")
+        server.http.post("/imports", params={"name": f"paged-{number % 2}"}, content=log).raise_for_status()

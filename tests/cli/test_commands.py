@@ -1,10 +1,12 @@
 """The command line, as a user runs it."""
 
+import base64
 import hashlib
 import json
 import os
 import pty
 import signal
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -30,6 +32,27 @@ def test_build_list_show_logs_download(server, tmp_path):
     assert "chosen at load time" in server.cli("layers", build["id"]).stdout
     assert server.cli("download", build["id"], cwd=tmp_path).returncode == 0
     assert (tmp_path / build["engine"]["filename"]).read_bytes() == (tmp_path / "a.engine").read_bytes()
+
+
+def test_build_starts_without_the_heavy_libraries(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    done = server.cli("build", models.small(tmp_path), "--fp16", f"--saveEngine={tmp_path}")
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and "urllib3" in imported
+    assert not imported & {"pydantic", "sqlalchemy", "numpy", "onnx", "fastapi", "celery"}
+
+
+def test_a_proxy_is_used_except_for_this_machine(server, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as proxy, ThreadPoolExecutor(1) as pool:
+        monkeypatch.setenv("http_proxy", f"http://user:p%40ss@127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        assert server.cli("list").returncode == 0
+        listing = pool.submit(run_cli, "list", url="http://127.0.0.2:1")
+        with proxy.accept()[0] as connection:
+            head = connection.recv(4096)
+            connection.sendall(b"HTTP/1.1 502 Bad Gateway\r\nContent-Length: 0\r\n\r\n")
+    assert head.startswith(b"GET http://127.0.0.2:1/api/v1/builds") and base64.b64encode(b"user:p@ss") in head
+    assert listing.result().returncode == 3 and "a proxy answered 502" in listing.result().stderr
 
 
 def test_exit_statuses(server, tmp_path):

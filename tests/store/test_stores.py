@@ -20,6 +20,7 @@ from engine_service.errors import ServiceError
 from engine_service.settings import Settings
 from engine_service.store.chunk_stores import CHUNK_BYTES, rechunk
 from engine_service.store.tables import Base, BlobRow, LogRow, LooseKeyRow
+from tests.servers import eventually
 
 CONTENT = random.Random(0).randbytes(2 * CHUNK_BYTES + 12345)
 OFFSETS = st.one_of(st.integers(0, len(CONTENT) + 1), st.sampled_from([CHUNK_BYTES - 1, CHUNK_BYTES, len(CONTENT)]))
@@ -136,3 +137,9 @@ def test_blobs_leave_sqlite_the_room_that_it_needs_to_delete_them(tmp_path, monk
         with pytest.raises(OSError, match="No space"):
             upload_file(service, [CONTENT] * 10)
         assert upload_file(service, [CONTENT]).size_bytes == len(CONTENT)
+
+
+def test_blobs_move_from_sqlites_log_into_its_file_after_a_pause(tmp_path):
+    with closing(Service(Settings(data_dir=tmp_path))) as service:
+        upload_file(service, [CONTENT])
+        assert eventually(lambda: (tmp_path / "blobs.sqlite").stat().st_size > len(CONTENT))
