@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 Severity = Literal["error", "warning", "info"]
 
@@ -44,6 +44,10 @@ class Finding:
     message: str
     hint: str
     evidence: list[Evidence] = field(default_factory=list)
+
+
+def most_severe_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))
 
 
 class ServiceError(Exception):

@@ -7,7 +7,7 @@ from engine_service.children.exchange import ChildDied
 from engine_service.errors import ServiceError
 from engine_service.files import file_sha256
 from engine_service.graph.contracts import Preparation
-from engine_service.wire.builds import EngineFacts
+from engine_service.wire.manifest import EngineFacts
 from engine_service.wire.names import OUTPUT_FILENAMES
 from workers.measurement import measure_engine, reason_not_to_measure
 from workers.model_cache import ModelCache

@@ -15,7 +15,8 @@ from engine_service.files import pieces_of
 from engine_service.options.build_options import FILE_OPTIONS
 from engine_service.options.json_text import read_json_object
 from engine_service.options.validation import validated
-from engine_service.wire.builds import Build, BuildRequest
+from engine_service.wire.builds import Build
+from engine_service.wire.requests import BuildRequest
 
 _FILE = {"type": "string", "format": "binary"}
 _FIELDS = {

@@ -9,9 +9,10 @@ from fastapi.concurrency import run_in_threadpool
 from engine_service.api.build_form import FORM_BODY
 from engine_service.api.routing import CallerName, PageSize, ServiceDep, router_for
 from engine_service.builds import history, preflight, removal, submit
-from engine_service.wire.builds import Build, BuildFilter, BuildRequest, Check
+from engine_service.wire.builds import Build, Check
 from engine_service.wire.common import Page
 from engine_service.wire.names import ACTIVE_STATES, BuildState
+from engine_service.wire.requests import BuildFilter, BuildRequest
 
 reading, writing = router_for("read", "builds"), router_for("build", "builds")
 routers = (reading, writing)

@@ -14,7 +14,7 @@ from engine_service.builds.outages import OUTAGE_ERRORS, explain_outage
 from engine_service.errors import ServiceError
 from engine_service.options.build_options import BuildOptions
 from engine_service.options.validation import invalid_input
-from engine_service.wire.builds import BuildRequest
+from engine_service.wire.requests import BuildRequest
 
 logger = logging.getLogger(__name__)
 

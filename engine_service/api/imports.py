@@ -6,8 +6,9 @@ from fastapi import Query
 
 from engine_service.api.routing import RAW_BODY, RawBody, ServiceDep, router_for
 from engine_service.builds import imports
-from engine_service.wire.builds import BuildList, read_labels
+from engine_service.wire.builds import BuildList
 from engine_service.wire.common import Name
+from engine_service.wire.requests import read_labels
 
 router = router_for("build", "logs")
 

@@ -6,6 +6,7 @@ from fastapi import Depends, Query
 
 from engine_service.api.routing import PageSize, ServiceDep, router_for
 from engine_service.builds import comparison, tactic_search
+from engine_service.builds.layer_history import read_layer_history
 from engine_service.findings.difference import Difference
 from engine_service.wire.common import Page
 from engine_service.wire.tactics import LayerHistory, MissedTactic, TacticHit, TacticQuery
@@ -34,7 +35,7 @@ def search_tactics(service: ServiceDep, query: Tactics, limit: PageSize, cursor:
 @router.get("/tactics/history")
 def layer_history(service: ServiceDep, query: Tactics) -> LayerHistory:
     """One layer's choices over time. `layer` is its whole name, or an ONNX node in it."""
-    return tactic_search.layer_history(service, query)
+    return read_layer_history(service, query)
 
 
 @router.get("/builds/{build_id}/missed-tactics")

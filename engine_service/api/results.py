@@ -11,7 +11,7 @@ from engine_service.api.downloads import BINARY, attachment, blob_response, star
 from engine_service.api.routing import ServiceDep, router_for
 from engine_service.builds import results
 from engine_service.builds.service import Service
-from engine_service.wire.builds import Manifest
+from engine_service.wire.manifest import Manifest
 from engine_service.wire.names import OUTPUT_FILENAMES
 
 router = router_for("read", "results")

@@ -13,9 +13,8 @@ from itertools import starmap
 
 from engine_service.buildlog.draft import Contest, EngineDraft
 from engine_service.buildlog.report import Alternative, Candidate, Layer, Tensor
-from engine_service.buildlog.values import data_type, split_formats, vector_width
+from engine_service.buildlog.values import COMPILER_SUFFIX, data_type, split_formats, vector_width
 
-_COMPILER_SUFFIX = re.compile(r"_myl\d+_\d+$")
 _DESCRIBED_WIDTH = re.compile(r"vectorised-(\d{1,4})|% (\d{1,4}) == 0|(Two|Four|Sixteen|Thirty-two) wide", re.ASCII)
 _WIDTH_WORDS = {"Two": 2, "Four": 4, "Sixteen": 16, "Thirty-two": 32}
 _STRIDES = re.compile(r"\w+\((\d{1,18}(?:,\d{1,18})*)\)", re.ASCII)
@@ -75,12 +74,12 @@ def join(layers: list[Layer], contests: list[Contest], engine: EngineDraft, bind
 
     chosen: set[Contest] = set()
     for layer in layers:
-        _own(layer, by_layer.pop(layer.name, []))
+        assign_candidates(layer, by_layer.pop(layer.name, []))
         options = possible.get(layer.index) or _reformat_contests(layer, reformats, known) or _tables(layer, tables)
         if options:
             contest = _likeliest(options, engine)
             if contest not in chosen:
-                _own(layer, [contest])
+                assign_candidates(layer, [contest])
             chosen.add(contest)
             adopt(layer, contest, final=True)
             layer.timing_ambiguous = any(
@@ -111,7 +110,7 @@ def _same_tactic(one: Candidate, other: Candidate) -> bool:
     return one.tactic_id == other.tactic_id and one.runner == other.runner
 
 
-def _own(layer: Layer, contests: list[Contest]) -> None:
+def assign_candidates(layer: Layer, contests: list[Contest]) -> None:
     for contest in contests:
         for candidate in contest.candidates:
             candidate.layer_index = layer.index
@@ -191,7 +190,7 @@ def _tables(layer: Layer, tables: dict[str | None, list[Contest]]) -> list[Conte
     """A detailed listing shows a compiler region as its kernels, each named after the operation that was tuned."""
     if not (layer.tactic_name and tables):
         return []
-    found = tables.get(_COMPILER_SUFFIX.sub("", layer.name), [])[-_MAX_CONTESTS_PER_LAYER:]
+    found = tables.get(COMPILER_SUFFIX.sub("", layer.name), [])[-_MAX_CONTESTS_PER_LAYER:]
     return [table for table in found if table.winner and table.winner.tactic_name == layer.tactic_name]
 
 

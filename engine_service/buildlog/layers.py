@@ -4,12 +4,11 @@ import re
 from collections import defaultdict
 
 from engine_service.buildlog.draft import Contest, Draft, EngineDraft, Stage
-from engine_service.buildlog.joining import adopt, decide, join
+from engine_service.buildlog.joining import adopt, assign_candidates, decide, join
 from engine_service.buildlog.report import Candidate, Layer, Run
-from engine_service.buildlog.values import data_type
+from engine_service.buildlog.values import COMPILER_SUFFIX, data_type
 
 _PROFILE = re.compile(r" \[profile (\d{1,4})\]", re.ASCII)
-_COMPILER_SUFFIX = re.compile(r"_myl(\d+)_\d+$")
 _NAME_JOINT = re.compile(r" \+ | \|\| |\.\.\.|, |PWN\(|\{ForeignNode\[|\]\}")
 _PLACEHOLDER_KERNEL = "CASK_STUB"
 _FLOATING_OR_QUANTISED = ("fp4", "int4", "fp8", "int8", "fp16", "bf16", "fp32")
@@ -60,12 +59,12 @@ def number_profiles(run: Run, stated_profiles: int) -> None:
         names = [layer.name, *(tensor.name for tensor in layer.inputs + layer.outputs)]
         if match := next(filter(None, map(_PROFILE.search, names)), None):
             layer.profile = int(match[1])
-            if region := _COMPILER_SUFFIX.search(layer.name):
+            if region := COMPILER_SUFFIX.search(layer.name):
                 by_region[region[1]] = layer.profile
     if stated_profiles or any(layer.profile for layer in run.layers):
         for layer in run.layers:
             if layer.profile is None:
-                region = _COMPILER_SUFFIX.search(layer.name)
+                region = COMPILER_SUFFIX.search(layer.name)
                 layer.profile = by_region.get(region[1], 0) if region else 0
 
 
@@ -94,9 +93,7 @@ def _inferred(draft: Draft, engine: EngineDraft) -> list[Layer]:
     layers = [Layer(index, name, types.get(name), inferred=True) for index, name in enumerate(names)]
     for layer in layers:
         contests = tuned.pop(layer.name, [])
-        for contest in contests:
-            for candidate in contest.candidates:
-                candidate.layer_index = layer.index
+        assign_candidates(layer, contests)
         decided = [(one.winner, one) for one in contests if one.winner and one.winner.source != "compiler"]
         if decided:
             winner, contest = min(decided, key=lambda pair: pair[0].time_ms or 0.0)
@@ -140,7 +137,7 @@ def _onnx_nodes(name: str, draft: Draft) -> list[str]:
     if nodes := draft.origins.get(name):
         return list(nodes)
     found: dict[str, None] = {}
-    for part in _NAME_JOINT.split(_COMPILER_SUFFIX.sub("", name)):
+    for part in _NAME_JOINT.split(COMPILER_SUFFIX.sub("", name)):
         nodes = draft.origins.get(part) or draft.origins.get(part.rstrip(")")) or []
         # Old parsers register an initializer as if it were a node.
         found.update((node, None) for node in nodes if node in draft.operators)

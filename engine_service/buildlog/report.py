@@ -96,6 +96,10 @@ class Layer:
     line: int | None = None
     column: int | None = None
 
+    @property
+    def is_reformat(self) -> bool:
+        return self.type == "Reformat" or self.name.startswith("Reformatting Copy")
+
 
 @dataclass(slots=True)
 class Counts:

@@ -11,6 +11,8 @@ INTEGER = r"\d{1,18}"
 """Fits a signed 64-bit column."""
 TACTIC = r"0x[0-9a-fA-F]{1,16}|-?\d{1,20}"
 MIB = 1 << 20
+COMPILER_SUFFIX = re.compile(r"_myl(\d+)_\d+$")
+"""Ends the name of a compiler's kernel; group 1 numbers its region."""
 
 _TYPE_WORD = re.compile(r"(?i)(?<![a-z])(bfloat16|bf16|float(?:16|32|64)?|half|fp\d+|u?int\d+|bool|e8m0)")
 _TYPE_NAMES = {"float": "fp32", "float32": "fp32", "float64": "fp64", "half": "fp16", "float16": "fp16"}

@@ -1,15 +1,15 @@
 """Finds the newest engine of a name that a machine can load."""
 
 from engine_service.builds.history import list_builds
-from engine_service.builds.records import not_found
+from engine_service.builds.records import find_target
 from engine_service.builds.results import get_manifest
 from engine_service.builds.service import Service
 from engine_service.errors import Evidence, ServiceError
 from engine_service.options.compatibility import Machine, cautions, mismatches
 from engine_service.options.targets import Target
-from engine_service.store.tables import TargetRow
-from engine_service.wire.builds import Build, BuildFilter
+from engine_service.wire.builds import Build
 from engine_service.wire.delivery import Match
+from engine_service.wire.requests import BuildFilter
 
 _MOST_REASONS = 10
 
@@ -17,9 +17,9 @@ _MOST_REASONS = 10
 def find_engine(service: Service, name: str, labels: list[str], machine: Machine, target_id: str | None) -> Match:
     """What `machine` states overrules what the target says."""
     if target_id:
-        machine = Machine.like(_find_target(service, target_id)).model_copy(
-            update=machine.model_dump(exclude_defaults=True)
-        )
+        with service.database.read() as session:
+            target = Target.model_validate(find_target(session, target_id).spec)
+        machine = Machine.like(target).model_copy(update=machine.model_dump(exclude_defaults=True))
     if not (machine.builder and machine.version):
         raise ServiceError("invalid-request", "The runtime is not known.", "Give a target, or builder and version.")
     wanted, cursor, seen = BuildFilter(state="succeeded", name=name, label=labels), None, set()
@@ -35,14 +35,6 @@ def find_engine(service: Service, name: str, labels: list[str], machine: Machine
                 rejected.append(found)
         if not (cursor := page.next):
             raise _no_match(name, labels, rejected)
-
-
-def _find_target(service: Service, target_id: str) -> Target:
-    with service.database.read() as session:
-        row = session.get(TargetRow, target_id)
-    if row is None:
-        raise not_found("target", target_id, "`engine-service targets` lists them.")
-    return Target.model_validate(row.spec)
 
 
 def _match(service: Service, build: Build, machine: Machine) -> Match | Evidence:
@@ -62,7 +54,7 @@ def _match(service: Service, build: Build, machine: Machine) -> Match | Evidence
 
 
 def _no_match(name: str, labels: list[str], rejected: list[Evidence]) -> ServiceError:
-    asked = f"{name}" + (f" with {', '.join(labels)}" if labels else "")
+    asked = name + (f" with {', '.join(labels)}" if labels else "")
     if not rejected:
         return ServiceError(
             "not-found", f"There is no engine called {asked}.", "Check the name and labels.", status=404

@@ -5,7 +5,7 @@ from collections import Counter
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from engine_service.builds.records import as_time, not_found
+from engine_service.builds.records import as_time, find_target
 from engine_service.builds.service import Service
 from engine_service.errors import ServiceError
 from engine_service.options.targets import Target
@@ -73,9 +73,7 @@ def list_targets(service: Service) -> list[TargetStatus]:
 def retire_target(service: Service, target_id: str) -> None:
     """New builds no longer consider it, until a worker announces it again. Its history stays."""
     with service.database.write() as session:
-        target = session.get(TargetRow, target_id)
-        if target is None:
-            raise not_found("target", target_id, "`engine-service targets` lists them.")
+        target = find_target(session, target_id)
         if online_workers_by_target(service, session)[target_id]:
             raise ServiceError("in-use", "A worker still offers this target.", "Stop that worker first.", status=409)
         target.retired = True

@@ -18,8 +18,7 @@ from engine_service.store.tables import JobRow
 def readiness(service: Service) -> dict[str, str]:
     if service.changes.closing:
         raise ServiceError("store-unavailable", "This replica is stopping.", "Use another.", status=503)
-    with service.database.read() as session:
-        now(session)
+    service.database.first_row(select(JobRow.id).limit(1))
     list(service.blobs.chunks.read("readiness-probe", range(1)))
     return {"status": "ready", "broker": "unreachable" if service.dispatcher.is_failing else "ok"}
 

@@ -15,9 +15,10 @@ from engine_service.options.build_options import BuildOptions
 from engine_service.options.reproduce import trtexec_line
 from engine_service.options.targets import Target
 from engine_service.store.tables import BuildRow, Document, JobRow, LabelRow
-from engine_service.wire.builds import Build, BuildFilter, EngineFile
+from engine_service.wire.builds import Build, EngineFile
 from engine_service.wire.common import Page, file_stem
 from engine_service.wire.names import ACTIVE_STATES
+from engine_service.wire.requests import BuildFilter
 from engine_service.wire.work import OutputRole
 
 # Made once, since making a statement takes longer than running it.

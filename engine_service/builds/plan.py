@@ -14,8 +14,8 @@ from engine_service.options.targets import Target
 from engine_service.options.trtexec import parse_flags
 from engine_service.options.trtexec_flags import UPLOADED_FILES
 from engine_service.settings import limit_exceeded
-from engine_service.wire.builds import BuildRequest
 from engine_service.wire.models import Model
+from engine_service.wire.requests import BuildRequest
 
 
 @dataclass

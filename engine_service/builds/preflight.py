@@ -19,8 +19,9 @@ from engine_service.graph.contracts import REWRITE_VERSION, Preflight, Preflight
 from engine_service.options.reproduce import trtexec_line
 from engine_service.store.database import upsert
 from engine_service.store.tables import ModelRow, PreflightRow
-from engine_service.wire.builds import BuildRequest, Check
+from engine_service.wire.builds import Check
 from engine_service.wire.common import file_stem
+from engine_service.wire.requests import BuildRequest
 
 _RELEASE = version("engine-service")
 _MOST_BLOCKERS_SPELLED_OUT = 50

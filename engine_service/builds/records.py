@@ -6,7 +6,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from engine_service.errors import ServiceError
-from engine_service.store.tables import BlobRow, BuildRow, JobRow
+from engine_service.store.tables import BlobRow, BuildRow, JobRow, TargetRow
 from engine_service.wire.common import StoredFile
 
 
@@ -27,6 +27,14 @@ def find_build(session: Session, build_id: str) -> BuildRow:
     if build is None:
         raise not_found("build", build_id, "Check the id; `engine-service list` shows the builds.")
     return build
+
+
+def find_target(session: Session, target_id: str, *, lock: bool = False) -> TargetRow:
+    locking = {"key_share": True} if lock else None  # jobs can still come to refer to it
+    target = session.get(TargetRow, target_id, with_for_update=locking, populate_existing=True)
+    if target is None:
+        raise not_found("target", target_id, "`engine-service targets` lists them.")
+    return target
 
 
 def lock_build(session: Session, build_id: str) -> BuildRow:

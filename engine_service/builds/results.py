@@ -8,8 +8,9 @@ from engine_service.builds.service import Service
 from engine_service.errors import ServiceError
 from engine_service.options.compatibility import describe_requirements
 from engine_service.store.tables import LogRow
-from engine_service.wire.builds import Build, EngineFacts, EngineFile, Manifest
+from engine_service.wire.builds import Build, EngineFile
 from engine_service.wire.common import StoredFile
+from engine_service.wire.manifest import EngineFacts, Manifest
 from engine_service.wire.names import ACTIVE_STATES
 
 

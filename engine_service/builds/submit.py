@@ -22,8 +22,9 @@ from engine_service.options.build_options import FILE_OPTIONS
 from engine_service.settings import limit_exceeded
 from engine_service.store.database import now
 from engine_service.store.tables import BlobRow, BuildRow, JobFileRow, JobRow, LabelRow, ModelRow, TokenRow
-from engine_service.wire.builds import Build, BuildRequest
+from engine_service.wire.builds import Build
 from engine_service.wire.names import ACTIVE_STATES
+from engine_service.wire.requests import BuildRequest
 
 _IN_FLIGHT = select(JobRow).filter_by(open_key=bindparam("open_key")).with_for_update()
 _STORED = (

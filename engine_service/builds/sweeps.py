@@ -25,8 +25,8 @@ from engine_service.options.validation import validated
 from engine_service.settings import limit_exceeded
 from engine_service.store.database import now
 from engine_service.store.tables import BuildRow, Document, JobRow, SweepRow
-from engine_service.wire.builds import BuildRequest
 from engine_service.wire.common import Page
+from engine_service.wire.requests import BuildRequest
 from engine_service.wire.sweeps import RebuildRequest, Sweep, SweepCell, SweepRequest, SweepSummary
 
 SWEEP_LABEL = "sweep"

@@ -8,19 +8,15 @@ from typing import Any
 from sqlalchemy import ColumnElement, Select, and_, exists, func, literal_column, or_, select, tuple_
 from sqlalchemy.orm import Mapped, Session, aliased
 
-from engine_service.builds.comparison import build_settings
 from engine_service.builds.history import build_views, loaded_builds
-from engine_service.builds.layers import get_run
 from engine_service.builds.records import find_build, read_cursor
 from engine_service.builds.service import Service
 from engine_service.errors import ServiceError
-from engine_service.findings.difference import changed_settings
-from engine_service.store.tables import BuildRow, JobRow, KernelRow, LayerRow, TacticUseRow
+from engine_service.store.tables import BuildRow, JobRow, KernelRow, TacticUseRow
 from engine_service.wire.builds import Build
 from engine_service.wire.common import Page
-from engine_service.wire.tactics import LayerChoice, LayerHistory, MissedTactic, TacticHit, TacticQuery
+from engine_service.wire.tactics import MissedTactic, TacticHit, TacticQuery
 
-_LONGEST_HISTORY = 500
 _MEMORY_SKIPS = ("workspace", "device-memory")
 # Written out, since a partial index serves no query that has a parameter in this place.
 _IS_USED = TacticUseRow.role == literal_column("'used'")
@@ -36,7 +32,7 @@ def _canonical_id(text: str) -> str:
         ) from None
 
 
-def _job_conditions(query: TacticQuery, job_id: Mapped[int]) -> Iterator[ColumnElement[bool]]:
+def job_conditions(query: TacticQuery, job_id: Mapped[int]) -> Iterator[ColumnElement[bool]]:
     yield exists().where(BuildRow.job_id == JobRow.id, _HAS_ITS_RESULT)
     if query.model:
         # The runs of an import are called NAME #1, NAME #2 and so on.
@@ -54,7 +50,7 @@ def _job_conditions(query: TacticQuery, job_id: Mapped[int]) -> Iterator[ColumnE
 
 def search_tactics(service: Service, query: TacticQuery, cursor: str | None, limit: int) -> Page[TacticHit]:
     """Newest first; one hit for each layer of each engine."""
-    conditions = list(_job_conditions(query, TacticUseRow.job_id))
+    conditions = list(job_conditions(query, TacticUseRow.job_id))
     if query.id:
         conditions.append(TacticUseRow.tactic_id == _canonical_id(query.id))
     if query.layer:
@@ -95,7 +91,7 @@ def _narrowed_to_kernels(session: Session, found: Select[Any], text: str, count:
     return found.where(TacticUseRow.tactic_name.in_(names), TacticUseRow.id >= oldest_id)
 
 
-def _builds_by_job(service: Service, session: Session, job_ids: set[int]) -> dict[int, tuple[Build, list[str]]]:
+def builds_by_job(service: Service, session: Session, job_ids: set[int]) -> dict[int, tuple[Build, list[str]]]:
     """Each job's first build, and the ids of all."""
     ids: dict[int, list[str]] = defaultdict(list)
     sharing = select(BuildRow.job_id, BuildRow.id).join(BuildRow.job).where(JobRow.id.in_(job_ids), _HAS_ITS_RESULT)
@@ -108,7 +104,7 @@ def _builds_by_job(service: Service, session: Session, job_ids: set[int]) -> dic
 
 
 def _hits(service: Service, session: Session, uses: Sequence[TacticUseRow]) -> list[TacticHit]:
-    builds = _builds_by_job(service, session, {use.job_id for use in uses})
+    builds = builds_by_job(service, session, {use.job_id for use in uses})
     return [
         TacticHit(
             build=build.id,
@@ -140,7 +136,7 @@ def missed_tactics(service: Service, build_id: str, limit: int) -> Page[MissedTa
     newest_win = (
         select(won.id)
         .join(JobRow)
-        .where(same, _IS_USED, won.job_id != skipped.job_id, *_job_conditions(TacticQuery(), won.job_id))
+        .where(same, _IS_USED, won.job_id != skipped.job_id, *job_conditions(TacticQuery(), won.job_id))
     )
     win_id = newest_win.order_by(won.id.desc()).limit(1).correlate(skipped).scalar_subquery()
     with service.database.read() as session:
@@ -152,49 +148,3 @@ def missed_tactics(service: Service, build_id: str, limit: int) -> Page[MissedTa
         here = _hits(service, session, [row[0] for row in rows])
         elsewhere = _hits(service, session, [session.get_one(TacticUseRow, row[1]) for row in rows])
     return Page(items=[MissedTactic(skipped=one, won=other) for one, other in zip(here, elsewhere, strict=True)])
-
-
-def layer_history(service: Service, query: TacticQuery) -> LayerHistory:
-    """`layer` is a layer's whole name, or an ONNX node that its name mentions, which outlasts a change of fusion."""
-    if not query.layer:
-        raise ServiceError("invalid-request", "A history needs a layer.", "Give a layer's name, or an ONNX node's.")
-    mentions = (
-        select(LayerRow)
-        .join(JobRow)
-        .where(LayerRow.name.contains(query.layer, autoescape=True), *_job_conditions(query, LayerRow.job_id))
-    )
-    with service.database.read() as session:
-        by_job: dict[int, LayerRow] = {}
-        for row in session.scalars(
-            mentions.order_by(LayerRow.job_id.desc(), LayerRow.position).execution_options(yield_per=500)
-        ):
-            if row.name == query.layer or (
-                query.layer in row.document["onnx_nodes"] and row.type not in ("Reformat", "NoOp")
-            ):
-                by_job.setdefault(row.job_id, row)
-            if len(by_job) == _LONGEST_HISTORY:
-                break
-        builds = _builds_by_job(service, session, set(by_job))
-    items, previous = [], None
-    for job_id, row in reversed(by_job.items()):
-        build, tactic = (
-            builds[job_id][0],
-            (row.tactic_id, row.tactic_name if row.tactic_id is None else None, row.precision),
-        )
-        changed = previous is not None and tactic != previous[1]
-        settings: list[dict[str, str]] = (
-            [build_settings(each, get_run(service, each.id)) for each in (previous[0], build)]
-            if previous and changed
-            else [{}, {}]
-        )
-        figures = {
-            name: row.document[name] for name in ("tactic_id", "tactic_name", "precision", "time_ms", "margin_percent")
-        }
-        origin = {"build": build.id, "name": build.name, "built_for": build.built_for, "created_at": build.created_at}
-        items.append(
-            LayerChoice(
-                layer=row.name, changed=changed, what_else_changed=changed_settings(*settings), **origin | figures
-            )
-        )
-        previous = build, tactic
-    return LayerHistory(items=items, first_change=next((item.build for item in items if item.changed), None))

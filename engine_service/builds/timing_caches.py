@@ -2,10 +2,8 @@
 
 from collections.abc import Iterable
 
-from sqlalchemy.orm import Session
-
 from engine_service.builds.attempts import AttemptKey, current_job, hold_attempt
-from engine_service.builds.records import not_found, stored_file
+from engine_service.builds.records import find_target, stored_file
 from engine_service.builds.service import Service, release_blob
 from engine_service.errors import ServiceError
 from engine_service.store.tables import TargetRow
@@ -25,7 +23,7 @@ def replace_timing_cache(
     service: Service, key: AttemptKey, content: Iterable[bytes], sha256: str, replaces: str | None
 ) -> None:
     with service.blobs.stage(content, sha256) as staged, service.transaction() as session:
-        target = _lock_target(session, str(hold_attempt(service, session, key)[1].target_id))
+        target = find_target(session, str(hold_attempt(service, session, key)[1].target_id), lock=True)
         current = _usable(target)
         if current and current.sha256 not in (replaces, sha256):
             message = "Another worker has written the timing cache since this one fetched it."
@@ -37,13 +35,6 @@ def replace_timing_cache(
 
 def clear_timing_cache(service: Service, target_id: str) -> None:
     with service.transaction() as session:
-        target = _lock_target(session, target_id)
+        target = find_target(session, target_id, lock=True)
         release_blob(session, target.timing_cache_sha256)
         target.timing_cache_sha256 = None
-
-
-def _lock_target(session: Session, target_id: str) -> TargetRow:
-    target = session.get(TargetRow, target_id, with_for_update={"key_share": True}, populate_existing=True)
-    if target is None:
-        raise not_found("target", target_id, "`engine-service targets` lists them.")
-    return target

@@ -2,8 +2,8 @@
 
 from engine_service.errors import ServiceError
 from engine_service.options.build_options import IOFormat
-from engine_service.wire.builds import EngineTensor, Manifest
 from engine_service.wire.common import file_stem
+from engine_service.wire.manifest import EngineTensor, Manifest
 
 _TYPES = {
     "FLOAT": "FP32",

@@ -13,7 +13,8 @@ from engine_service.errors import ServiceError
 from engine_service.options.build_options import validate_options
 from engine_service.store.database import now
 from engine_service.store.tables import BlobRow, ModelRow
-from engine_service.wire.builds import Build, BuildRequest
+from engine_service.wire.builds import Build
+from engine_service.wire.requests import BuildRequest
 
 
 @dataclass

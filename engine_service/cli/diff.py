@@ -66,11 +66,8 @@ def _print(difference: Difference, show_all: bool) -> None:
         say("\nOne of the two lists no layers, so they cannot be compared.")
     else:
         say(f"\n{difference.changed_layers} of {len(difference.layers)} layers changed.")
-    if (
-        shown := difference.layers
-        if show_all
-        else difference.layers[: min(difference.changed_layers or 0, _LAYERS_SHOWN)]
-    ):
+    shown = difference.layers if show_all else difference.layers[: min(difference.changed_layers or 0, _LAYERS_SHOWN)]
+    if shown:
         print_table(["LAYER", "CHANGE", "BEFORE", "AFTER", "MS"], map(_layer_row, shown))
     if len(shown) < (difference.changed_layers or 0):
         say("Add --all for the rest.")

@@ -11,7 +11,8 @@ from engine_service.cli.output import print_json
 from engine_service.cli.summaries import print_build_table
 from engine_service.client import Client
 from engine_service.client.local_files import default_name
-from engine_service.wire.builds import Build, BuildList, read_labels
+from engine_service.wire.builds import Build, BuildList
+from engine_service.wire.requests import read_labels
 
 
 def _print(builds: list[Build], as_json: bool) -> None:

@@ -12,7 +12,7 @@ from engine_service.cli.output import print_json, print_table, say
 from engine_service.client import Client
 from engine_service.client.local_files import default_name
 from engine_service.options.sizes import format_size
-from engine_service.wire.builds import read_labels
+from engine_service.wire.requests import read_labels
 from engine_service.wire.sweeps import Sweep, SweepCell
 
 _preview_option = click.option("--preview", is_flag=True, help="Only say what would be built.")

@@ -15,10 +15,12 @@ from engine_service.files import pieces_of
 from engine_service.options.build_options import BuildOptions, validate_options
 from engine_service.options.validation import validated
 from engine_service.wire.admin import CleanUp, CleanUpRequest
-from engine_service.wire.builds import Build, BuildFilter, BuildList, BuildRequest, Check, Manifest
+from engine_service.wire.builds import Build, BuildList, Check
 from engine_service.wire.common import Page, StoredFile
 from engine_service.wire.layers import CandidateFilter, LayerFilter
+from engine_service.wire.manifest import Manifest
 from engine_service.wire.models import Model
+from engine_service.wire.requests import BuildFilter, BuildRequest
 from engine_service.wire.work import TargetStatus, Worker
 
 Item = TypeVar("Item")

@@ -2,7 +2,6 @@
 
 from dataclasses import asdict
 from datetime import datetime, timezone
-from typing import get_args
 
 from fastapi import Request, Response
 
@@ -11,7 +10,7 @@ from engine_service.buildlog.report import Memory
 from engine_service.builds import history, layers, results
 from engine_service.dashboard import charts
 from engine_service.dashboard.rendering import page_router, render
-from engine_service.errors import Severity
+from engine_service.errors import most_severe_first
 
 _MEMORY_TITLES = {
     "engine_bytes": "Engine",
@@ -46,7 +45,7 @@ def build_page(request: Request, service: ServiceDep, build_id: str) -> Response
         build=build,
         run=run,
         manifest=results.get_manifest(service, build_id) if build.engine else None,
-        findings=sorted(build.findings, key=lambda finding: get_args(Severity).index(finding.severity)),
+        findings=most_severe_first(build.findings),
         attempts=charts.attempt_timeline(build, datetime.now(timezone.utc)),
         phases=charts.phase_timeline(run.phases),
         memory=_memory_bars(run.memory),

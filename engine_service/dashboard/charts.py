@@ -47,10 +47,6 @@ class Contest:
     has_final: bool
 
 
-def is_reformat(layer: Layer) -> bool:
-    return layer.type == "Reformat" or layer.name.startswith("Reformatting Copy")
-
-
 def precision_colour(precision: str | None) -> str:
     if precision is None:
         return "unstated"

@@ -8,8 +8,8 @@ from fastapi import Query, Request, Response
 from engine_service.api.routing import ServiceDep
 from engine_service.builds import activity, fleet, history
 from engine_service.dashboard.rendering import page_router, render
-from engine_service.wire.builds import BuildFilter
 from engine_service.wire.names import BuildState
+from engine_service.wire.requests import BuildFilter
 
 _BUILDS_PER_PAGE = 50
 

@@ -6,10 +6,11 @@ from fastapi import Query, Request, Response
 
 from engine_service.api.routing import ServiceDep
 from engine_service.builds import comparison, fleet, history, models, sweeps, tactic_search
+from engine_service.builds.layer_history import read_layer_history
 from engine_service.dashboard.plots import trade_off_plots, trend_plots
 from engine_service.dashboard.reference import describe_api
 from engine_service.dashboard.rendering import page_router, render
-from engine_service.wire.builds import BuildFilter
+from engine_service.wire.requests import BuildFilter
 from engine_service.wire.tactics import TacticQuery
 
 router = page_router("read")
@@ -69,7 +70,7 @@ def tactics_page(
     query = TacticQuery(kernel=kernel, id=id, layer=layer, model=model, target=target, losers=losers)
     result: object = None
     if view == "history" and layer:
-        result = tactic_search.layer_history(service, query)
+        result = read_layer_history(service, query)
     elif view == "missed" and build:
         result = tactic_search.missed_tactics(service, build, _ROWS_PER_PAGE)
     elif view == "search" and (kernel or id or layer or model or target):

@@ -93,12 +93,11 @@ def trend_plots(newest_first: Sequence[Build]) -> list[Plot]:
             Point(
                 index,
                 value,
-                f"{precision}, {build.built_for}: {axis.spell(value)}",
+                f"{build.precision}, {build.built_for}: {axis.spell(value)}",
                 build.id,
-                precision if len(built) < 9 else "",
+                str(build.precision) if len(built) < 9 else "",
             )
             for index, build in enumerate(built)
-            for precision in [build.options.precision_label if build.options else ""]
             if (value := read(build)) is not None
         ]
         plots += [_plot(points, order, axis)] if len(points) > 1 else []

@@ -12,7 +12,7 @@ from fastapi.templating import Jinja2Templates
 
 from engine_service.api.error_handlers import as_service_error
 from engine_service.api.routing import GuardedRoute, router_for
-from engine_service.dashboard.charts import device_colour, is_reformat, precision_colour
+from engine_service.dashboard.charts import device_colour, precision_colour
 from engine_service.errors import ServiceError
 from engine_service.options.sizes import format_size
 
@@ -46,7 +46,6 @@ def link_with(request: Request, **changes: object) -> str:
 templates = Jinja2Templates(Path(__file__).with_name("templates"))
 templates.env.filters.update(size=format_size, duration=format_duration, milliseconds=format_milliseconds)
 templates.env.filters.update(abridge=abridge, precision_colour=precision_colour, device_colour=device_colour)
-templates.env.tests["reformat"] = is_reformat
 templates.env.globals["link_with"] = link_with
 templates.env.trim_blocks = templates.env.lstrip_blocks = True
 

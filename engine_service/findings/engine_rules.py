@@ -116,7 +116,7 @@ def _time_ms(layer: Layer) -> float:
 
 def reformat_heavy(run: Run) -> Finding | None:
     working = [layer for layer in run.layers if layer.type not in _BOOKKEEPING]
-    reformats = [layer for layer in working if layer.type == "Reformat" or layer.name.startswith("Reformatting Copy")]
+    reformats = [layer for layer in working if layer.is_reformat]
     if len(reformats) < 5:
         return None
     message = f"{len(reformats)} of {len(working)} working layers only copy or convert data"

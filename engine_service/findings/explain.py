@@ -5,12 +5,10 @@ from collections.abc import Iterable
 from engine_service.buildlog.decoding import MAX_TEXT_BYTES
 from engine_service.buildlog.reader import read_report
 from engine_service.buildlog.report import Report, Run
-from engine_service.errors import Finding, ServiceError
+from engine_service.errors import Finding, ServiceError, most_severe_first
 from engine_service.findings import engine_rules, log_rules
 from engine_service.findings.causes import UNKNOWN
 from engine_service.findings.root_cause import root_cause, silent_failure
-
-_SEVERITY_ORDER = ("error", "warning", "info")
 
 
 def explain(chunks: Iterable[bytes], *, max_text_bytes: int = MAX_TEXT_BYTES) -> Report:
@@ -53,5 +51,4 @@ def explain_own_build(chunks: Iterable[bytes], *, succeeded: bool) -> Run:
 
 
 def _findings(run: Run) -> list[Finding]:
-    found = [finding for rule in (*engine_rules.RULES, *log_rules.RULES) if (finding := rule(run))]
-    return sorted(found, key=lambda finding: _SEVERITY_ORDER.index(finding.severity))
+    return most_severe_first(finding for rule in (*engine_rules.RULES, *log_rules.RULES) if (finding := rule(run)))

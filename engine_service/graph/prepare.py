@@ -14,8 +14,7 @@ from engine_service.graph.model_files import WeightStore, copy_of
 from engine_service.graph.precision.convert import advise_builder, convert, wants_rewrite
 from engine_service.graph.repair.catalog import repair_steps
 from engine_service.graph.repair.edits import apply_edits
-
-PREPARED_NAME = "prepared.onnx"
+from engine_service.options.reproduce import PREPARED_MODEL_FILENAME
 
 
 def prepare(request: PrepareRequest) -> Preparation:
@@ -32,7 +31,7 @@ def prepare(request: PrepareRequest) -> Preparation:
             folder = request.output_dir / "batches"
             preparation.batches, preparation.no_reference_reason = export_batches(model, feeds, store, folder)
         if converted is not None or preparation.repairs:
-            preparation.model_path = request.output_dir / PREPARED_NAME
+            preparation.model_path = request.output_dir / PREPARED_MODEL_FILENAME
             store.save(model if converted is None else converted, preparation.model_path)
     return preparation
 

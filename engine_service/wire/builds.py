@@ -1,86 +1,16 @@
-"""Builds, from the request to the manifest."""
+"""Builds, as the service presents them."""
 
-from collections.abc import Iterable
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, computed_field
+from pydantic import BaseModel, computed_field
 
-from engine_service.buildlog.report import Memory
 from engine_service.errors import Finding, Problem
 from engine_service.graph.contracts import Accuracy, Repair
 from engine_service.options.build_options import BuildOptions
-from engine_service.options.routing import TargetRequirements
 from engine_service.options.targets import Target
-from engine_service.options.validation import validated
-from engine_service.wire.common import Name, RequestBody, StoredFile
-from engine_service.wire.names import ACTIVE_STATES, AttemptOutcome, BuildState, split_labels
-
-LabelKey = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f=]{1,100}$")]
-LabelValue = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]{0,500}$")]
-Labels = Annotated[dict[LabelKey, LabelValue], Field(max_length=64)]
-
-
-class _Labelled(BaseModel):
-    labels: Labels
-
-
-def read_labels(pairs: Iterable[str]) -> dict[str, str]:
-    return validated(_Labelled, {"labels": split_labels(pairs)}).labels
-
-
-class BuildRequest(RequestBody):
-    model_config = ConfigDict(
-        json_schema_extra={
-            "examples": [
-                {
-                    "model": "9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822cd15d6c15b0f00a08",
-                    "name": "detector",
-                    "labels": {"release": "candidate"},
-                    "options": {
-                        "precision": "fp16",
-                        "workspace": "2G",
-                        "shapes": {"images": {"min": "1x3x640x640", "opt": "4x3x640x640", "max": "8x3x640x640"}},
-                    },
-                },
-                {
-                    "model": "9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822cd15d6c15b0f00a08",
-                    "trtexec": "--fp16 --shapes=images:4x3x640x640",
-                },
-            ]
-        }
-    )
-
-    model: Name
-    """The id of an uploaded model."""
-    options: BuildOptions = BuildOptions()
-    trtexec: str = ""
-    """Flags, or a whole pasted command line. They add to `options`."""
-    target: Name | TargetRequirements | None = None
-    """A target's id, or what the target must be like."""
-    name: Name | None = None
-    """The model's name by default."""
-    labels: Labels = {}
-    priority: int = Field(default=0, ge=-1000, le=1000)
-    """Higher goes first."""
-    timeout_s: float | None = Field(default=None, gt=0, allow_inf_nan=False)
-    """Counted from the start of an attempt."""
-    cache: bool = True
-    """False builds anew, even if the engine is stored or being built."""
-    preflight: bool = True
-    """False sends the model to the builder in spite of preflight's blockers."""
-
-
-class BuildFilter(RequestBody):
-    state: BuildState | None = None
-    name: str | None = None
-    model: str | None = None
-    """A model's id."""
-    target: str | None = None
-    label: list[str] = Field(default=[], max_length=64)
-    """KEY=VALUE, or KEY alone; all must match."""
-    search: str | None = Field(default=None, max_length=500)
-    """Text in the name or in a label's value."""
+from engine_service.wire.common import StoredFile
+from engine_service.wire.names import ACTIVE_STATES, AttemptOutcome, BuildState
 
 
 class ModelRef(BaseModel):
@@ -237,48 +167,3 @@ class Check(BaseModel):
 
 class BuildList(BaseModel):
     builds: list[Build]
-
-
-class EngineTensor(BaseModel):
-    name: str
-    type: str
-    shape: list[int]
-    """-1 is a dynamic axis."""
-    is_shape_tensor: bool = False
-
-
-class EngineFacts(BaseModel):
-    """What the builder's process reports about the engine that it made."""
-
-    inputs: list[EngineTensor]
-    outputs: list[EngineTensor]
-    compute_capabilities: list[int] = []
-    check: str
-    """How far the engine itself was checked."""
-
-
-class Manifest(BaseModel):
-    """What an engine needs in order to load, and how it was made."""
-
-    build: str
-    name: str
-    engine: EngineFile
-    loads_with: str
-    """The runtime and hardware that it needs, in a sentence."""
-    target: Target
-    compute_capabilities: list[int]
-    inputs: list[EngineTensor]
-    outputs: list[EngineTensor]
-    memory: Memory
-    precision: str
-    timing_only: bool
-    """Its INT8 scales are invented, so its outputs are meaningless."""
-    engine_check: str
-    """How far the engine itself was checked."""
-    model: ModelRef
-    options: BuildOptions
-    trtexec: str
-    repairs: list[Repair]
-    accuracy: Accuracy | None
-    measurement: Measurement | None
-    built_at: datetime

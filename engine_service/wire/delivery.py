@@ -4,7 +4,7 @@ from datetime import datetime
 
 from pydantic import BaseModel
 
-from engine_service.wire.builds import Manifest
+from engine_service.wire.manifest import Manifest
 
 
 class Match(BaseModel):

@@ -8,8 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from engine_service.errors import Problem
 from engine_service.options.routing import TargetRequirements
-from engine_service.wire.builds import Build, BuildRequest
+from engine_service.wire.builds import Build
 from engine_service.wire.common import Name, RequestBody
+from engine_service.wire.requests import BuildRequest
 
 
 class SweepRequest(BuildRequest):

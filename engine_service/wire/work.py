@@ -9,8 +9,9 @@ from engine_service.errors import Finding, Problem
 from engine_service.graph.contracts import Accuracy, Repair
 from engine_service.options.build_options import BuildOptions
 from engine_service.options.targets import Target
-from engine_service.wire.builds import EngineFacts, Measurement, TimingCacheUse
+from engine_service.wire.builds import Measurement, TimingCacheUse
 from engine_service.wire.common import Name, StoredFile
+from engine_service.wire.manifest import EngineFacts
 
 ATTEMPT_TOKEN_HEADER = "X-Attempt-Token"
 OutputRole = Literal["engine", "prepared-model", "prepared-data", "calibration-cache", "timing-cache", "layer-info"]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from engine_service.errors import Evidence, Finding, ServiceError
+from engine_service.errors import Evidence, Finding, ServiceError, most_severe_first
 from engine_service.findings.wording import some
 from engine_service.graph.accuracy.samples import check_samples
 from engine_service.graph.contracts import Preflight, PreflightRequest, Repair
@@ -49,7 +49,6 @@ MODEL_CHECKS: dict[str, Callable[[Subject], Iterable[Finding]]] = {
     "the builder's version": check_version,
     "precision": check_precision,
 }
-_SEVERITY_ORDER = ("error", "warning", "info")
 
 
 def preflight(request: PreflightRequest) -> Preflight:
@@ -80,7 +79,7 @@ def preflight(request: PreflightRequest) -> Preflight:
     findings += _guarded("layer names", lambda: check_layer_names(subject, [original.model, subject.model]))
     if request.samples_path:
         findings += _guarded("samples", partial(_samples, request.samples_path, subject))
-    findings.sort(key=lambda finding: _SEVERITY_ORDER.index(finding.severity))
+    findings = most_severe_first(findings)
     return Preflight(findings=findings, options=subject.options, repairable=bool(repairs) and options.repair)
 
 

@@ -1,0 +1,56 @@
+"""What an engine is, and what it needs."""
+
+from datetime import datetime
+
+from pydantic import BaseModel
+
+from engine_service.buildlog.report import Memory
+from engine_service.graph.contracts import Accuracy, Repair
+from engine_service.options.build_options import BuildOptions
+from engine_service.options.targets import Target
+from engine_service.wire.builds import EngineFile, Measurement, ModelRef
+
+
+class EngineTensor(BaseModel):
+    name: str
+    type: str
+    shape: list[int]
+    """-1 is a dynamic axis."""
+    is_shape_tensor: bool = False
+
+
+class EngineFacts(BaseModel):
+    """What the builder's process reports about the engine that it made."""
+
+    inputs: list[EngineTensor]
+    outputs: list[EngineTensor]
+    compute_capabilities: list[int] = []
+    check: str
+    """How far the engine itself was checked."""
+
+
+class Manifest(BaseModel):
+    """What an engine needs in order to load, and how it was made."""
+
+    build: str
+    name: str
+    engine: EngineFile
+    loads_with: str
+    """The runtime and hardware that it needs, in a sentence."""
+    target: Target
+    compute_capabilities: list[int]
+    inputs: list[EngineTensor]
+    outputs: list[EngineTensor]
+    memory: Memory
+    precision: str
+    timing_only: bool
+    """Its INT8 scales are invented, so its outputs are meaningless."""
+    engine_check: str
+    """How far the engine itself was checked."""
+    model: ModelRef
+    options: BuildOptions
+    trtexec: str
+    repairs: list[Repair]
+    accuracy: Accuracy | None
+    measurement: Measurement | None
+    built_at: datetime
