@@ -17,7 +17,9 @@ Answer = TypeVar("Answer")
 StopReason = Literal["cancelled", "stale", "released", "timeout", "log-too-large"]
 
 _LOG_BATCH_BYTES = 1 << 20
-_LOG_INTERVAL_S = 1.0
+_USUAL_INTERVAL_S = 1.0
+_LONGEST_LOG_INTERVAL_S = 30.0
+_WAIT_PER_ANSWER_TIME = 10
 _LONGEST_RETRY_WAIT_S = 2.0
 # An internal error that keeps coming back is no outage, and waiting will not mend it.
 _INTERNAL_ERROR_TRIES = 5
@@ -39,9 +41,9 @@ class Lease:
     def __enter__(self) -> "Lease":
         self.log_path.touch()
         # Two threads, so that a slow log upload cannot delay a heartbeat.
-        heartbeat_interval_s = min(1.0, self._client.assignment.lease_s / 4)
-        for action, interval_s in ((self._beat, heartbeat_interval_s), (self.ship_log, _LOG_INTERVAL_S)):
-            threading.Thread(target=self._repeat, args=(action, interval_s), daemon=True).start()
+        longest_silence_s = self._client.assignment.lease_s / 4
+        for action, longest_s in ((self._beat, longest_silence_s), (self.ship_log, _LONGEST_LOG_INTERVAL_S)):
+            threading.Thread(target=self._repeat, args=(action, longest_s), daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -84,9 +86,11 @@ class Lease:
             wait_s = min(wait_s * 2, _LONGEST_RETRY_WAIT_S)
 
     def ship_log(self) -> None:
+        """What is written meanwhile waits for the next call, or a busy log would keep a slow server busy for ever."""
         with self._shipping, self.log_path.open("rb") as log:
+            end_offset = min(self.log_path.stat().st_size, self._client.assignment.max_log_bytes)
             log.seek(self.shipped_bytes)
-            while text := log.read(min(_LOG_BATCH_BYTES, self._client.assignment.max_log_bytes - self.shipped_bytes)):
+            while text := log.read(min(_LOG_BATCH_BYTES, end_offset - self.shipped_bytes)):
                 self._client.append_log(self.shipped_bytes, text)
                 self.shipped_bytes += len(text)
 
@@ -96,10 +100,14 @@ class Lease:
         if reply.cancel:
             self._server_verdict = "cancelled"
 
-    def _repeat(self, action: Callable[[], None], interval_s: float) -> None:
-        while not self._closed.wait(interval_s):
+    def _repeat(self, action: Callable[[], None], longest_interval_s: float) -> None:
+        """The slower the server answers, the less often it is called, so that a large fleet cannot swamp it."""
+        interval_s = _USUAL_INTERVAL_S
+        while not self._closed.wait(min(interval_s, longest_interval_s)):
+            started_at, interval_s = time.monotonic(), _USUAL_INTERVAL_S
             try:
                 action()
+                interval_s = max(interval_s, (time.monotonic() - started_at) * _WAIT_PER_ANSWER_TIME)
             except ServiceError as error:
                 if error.problem.code == "stale-attempt":
                     self._server_verdict = "stale"

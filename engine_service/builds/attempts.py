@@ -132,7 +132,7 @@ def require_current(service: Service, key: AttemptKey) -> None:
 
 
 def _renew_lease(service: Service, session: Session, key: AttemptKey, **changes: object) -> Any:
-    """As `hold_attempt`, in one statement: every running build comes here twice a second."""
+    """As `hold_attempt`, in one statement: each running build comes here up to twice a second."""
     values = {"key_id": key.attempt_id, "key_sha256": token_sha256(key.token), **changes}
     values["lease_expires_at"] = now(session) + service.settings.lease_s
     job = session.connection().execute(_UPDATE_HELD_JOB, values).one_or_none()

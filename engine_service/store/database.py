@@ -60,8 +60,8 @@ class Database:
             self.engine = create_engine(
                 make_url(url).set(drivername="postgresql+psycopg"),
                 pool_pre_ping=True,
-                pool_size=10,
-                max_overflow=10,
+                pool_size=20,
+                max_overflow=0,  # those would be opened and closed again for each burst
                 # A replica that freezes inside a transaction must not hold its locks for ever.
                 connect_args={"connect_timeout": 5, "options": "-c idle_in_transaction_session_timeout=300s"},
             )
