@@ -30,6 +30,7 @@ def decode(chunks: Iterable[bytes], *, max_text_bytes: int = MAX_TEXT_BYTES) -> 
     held = ""
     for block in chain(blocks, [b""]):
         text = held + decoder.decode(block, final=not block).replace("\0", "").replace("\ufeff", "")
+        text = text.replace("\xa0", " ")  # as web pages and chat programs write spaces
         held = "\r" if block and text.endswith("\r") else ""
         if "\r" in text:
             text = text.removesuffix(held).replace("\r\n", "\n")

@@ -11,13 +11,14 @@ from engine_service.buildlog.listing import described_tensor
 from engine_service.buildlog.network import onnx_nodes_in
 from engine_service.buildlog.prefixes import find_prefixes
 from engine_service.buildlog.report import Layer, ProfileRow, Run, Tensor
-from engine_service.buildlog.values import TACTIC, tactic_id
+from engine_service.buildlog.values import NUMBER, TACTIC, tactic_id
 
 _LAYERS = re.compile(r'"Layers"\s*:\s*\[')
 _BARE_ROWS = re.compile(r'\[(?=\s*\{\s*"(?:count|name|averageMs|Name|Inputs|LayerType)"\s*:)')
 _OPENING = re.compile(r'(?:\[\s*)?\{\s*"(?!log")')
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
 _TACTIC = re.compile(TACTIC, re.ASCII)
+_NUMBER = re.compile(NUMBER, re.ASCII)
 _SIZE = re.compile(r"(-?\d{1,18})(?:\.0)?", re.ASCII)
 _MAX_ROW_CHARS = 4 << 20
 _DECODER = json.JSONDecoder(strict=False)
@@ -45,11 +46,11 @@ def read_inspector_json(texts: Iterator[str]) -> list[Run]:
     for row in rows:
         if isinstance(row, str):
             run.layers.append(Layer(len(run.layers), _text(row)))
-        elif isinstance(row, dict) and "Name" in row and "LayerType" in row:
+        elif isinstance(row, dict) and "LayerType" in row:
             run.layers.append(_layer(len(run.layers), row))
-        elif isinstance(row, dict) and "name" in row and "averageMs" in row:
+        elif isinstance(row, dict) and "averageMs" in row:
             figures = (_figure(row.get(key)) for key in ("timeMs", "averageMs", "medianMs", "percentage"))
-            profiled = ProfileRow(_text(row["name"]), *figures)
+            profiled = ProfileRow(_text(row.get("name")), *figures)
             run.kind = "profile"
             run.layer_profile.append(profiled)
             run.layers.append(Layer(len(run.layers), profiled.layer_name, inferred=True))
@@ -95,6 +96,8 @@ def _text(value: object) -> str:
 
 
 def _figure(value: object) -> float | None:
+    if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
+        value = float(value)
     return float(value) if isinstance(value, int | float) and 0 <= value < 1e15 else None
 
 
@@ -118,7 +121,7 @@ def _tensor(row: dict[str, Any]) -> Tensor:
 
 
 def _layer(index: int, row: dict[str, Any]) -> Layer:
-    layer = Layer(index, _text(row["Name"]), _text(row["LayerType"]) or None)
+    layer = Layer(index, _text(row.get("Name")), _text(row["LayerType"]) or None)
     layer.inputs = [_tensor(tensor) for tensor in _items(row.get("Inputs")) if isinstance(tensor, dict)]
     layer.outputs = [_tensor(tensor) for tensor in _items(row.get("Outputs")) if isinstance(tensor, dict)]
     layer.tactic_name = _text(row.get("TacticName")) or None

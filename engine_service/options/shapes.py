@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
 from engine_service.options.shape_text import format_shape, parse_shape
+from engine_service.options.whole_numbers import WHOLE_NUMBER
 
 
 def _shape_from_text(value: Any) -> Any:
@@ -13,7 +14,9 @@ def _shape_from_text(value: Any) -> Any:
 
 # Negative numbers are allowed here because a shape tensor's range holds values, such as -1 for Reshape.
 Shape = Annotated[
-    list[Annotated[StrictInt, Field(ge=-(2**63), lt=2**63)]], BeforeValidator(_shape_from_text), Field(max_length=64)
+    list[Annotated[StrictInt, Field(ge=-(2**63), lt=2**63), WHOLE_NUMBER]],
+    BeforeValidator(_shape_from_text),
+    Field(max_length=64),
 ]
 
 

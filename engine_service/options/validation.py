@@ -1,5 +1,6 @@
 """Turns pydantic's complaints into the service's error shape."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ from engine_service.options.suggestions import did_you_mean
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
 _MOST_COMPLAINTS = 20
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 
 
 def invalid_input(code: str, errors: Sequence[Mapping[str, Any]], known_names: Iterable[str] = ()) -> ServiceError:
@@ -20,8 +22,8 @@ def invalid_input(code: str, errors: Sequence[Mapping[str, Any]], known_names: I
         text = str(error["msg"]).removeprefix("Value error, ")
         if error["type"] == "extra_forbidden":
             text = "There is no such field." + did_you_mean(path[-1], known_names)
-        elif error["type"] == "json_invalid":
-            text, path = f"The body is not valid JSON: {error['ctx']['error']} at character {path[-1]}", []
+        elif error["type"] == "string_pattern_mismatch" and _CONTROL_CHARACTER.search(error["input"]):
+            text = "It holds a tab, line break or other control character"
         evidence.append(Evidence(text, subject=".".join(path) or None))
     message = "; ".join(f"{item.subject}: {item.text}" if item.subject else item.text for item in evidence)
     return ServiceError(code, message, "Correct what the message names and send the request again.", evidence)

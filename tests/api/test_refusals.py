@@ -126,3 +126,8 @@ def test_deleting_the_last_build_and_the_model_frees_everything(empty_server, tm
     empty_server.client.delete(build.id)
     assert empty_server.http.delete(f"/models/{build.model.id}").status_code == 204
     eventually(lambda: leftovers(empty_server) == [])
+
+
+def test_a_control_character_in_a_name_is_called_that(server):
+    response = server.http.post("/builds", json={"model": "any", "name": "pasted\tfrom a table"})
+    assert "name: It holds a tab" in refusal(response, 422, "invalid-request")["message"]

@@ -37,6 +37,7 @@ VARIANTS = {
     "breaks removed": LOG.replace("\n", "").encode(),
     "PowerShell": LOG.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 with no mark": LOG.encode("utf-16-be"),
+    "no-break spaces": LOG.replace(" ", "\xa0").encode(),
     "BOM": LOG.encode("utf-8-sig"),
     "stray bytes": b"\xff\x00\xc3 caf\xe9\n" + LOG.encode() + b"\x80",
     "colours": each_line("\x1b[1;32m{line}\x1b[0m"),

@@ -250,3 +250,8 @@ def test_inspector_json_may_be_pasted_but_does_not_displace_a_log_that_prints_it
 def test_profile_json():
     run = run_of('[{"count": 5}, {"name": "fc", "timeMs": NaN, "averageMs": 0.5, "percentage": 100}]')
     assert (run.kind, run.layers[0].profile_time_ms, run.layer_profile[0].total_ms) == ("profile", 0.5, None)
+
+
+def test_a_profile_may_quote_its_numbers_and_lose_a_name():
+    run = run_of('[{"count": "5"}, {"name": "fc", "averageMs": "0.5"}, {"averageMs": 0.25}]')
+    assert [(layer.name, layer.profile_time_ms) for layer in run.layers] == [("fc", 0.5), ("", 0.25)]
