@@ -41,7 +41,7 @@ def test_a_flag_may_supply_what_an_option_needs(options, flags, missing):
     [
         ({"optimization_level": 4.0}, {"optimization_level": 4}),
         ({"dla_core": "0"}, {"dla_core": 0}),
-        ({"shapes": {"x": [1.0, "3"]}}, {"shapes": {"x": "1x3"}}),
+        ({"shapes": {"x": [1.0, "3"]}}, {"profiles": [{"x": {"min": [1, 3], "opt": [1, 3], "max": [1, 3]}}]}),
         ({"workspace_bytes": 2e9}, {"workspace_bytes": 2_000_000_000}),
         ({"workspace": 4096}, {"workspace_bytes": 4 << 30}),
         ({"workspace": "1T"}, {"workspace_bytes": 1 << 40}),
