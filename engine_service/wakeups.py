@@ -35,7 +35,10 @@ def require_usable_broker(broker_url: str) -> None:
 
 
 def create_celery_app(broker_url: str) -> Celery:
-    app = Celery("engine-service", broker=re.sub("^valkey", "redis", broker_url))
+    is_embedded = broker_url == EMBEDDED_BROKER_URL  # kombu warns of any URL without a host
+    app = Celery(
+        "engine-service", broker="memory://localhost" if is_embedded else re.sub("^valkey", "redis", broker_url)
+    )
     app.conf.update(
         task_ignore_result=True,
         task_acks_late=True,
@@ -44,6 +47,6 @@ def create_celery_app(broker_url: str) -> Celery:
         worker_enable_remote_control=False,
         broker_connection_max_retries=None,
         broker_connection_retry_on_startup=True,
-        broker_transport_options={"polling_interval": 0.05} if broker_url == EMBEDDED_BROKER_URL else _REDIS_OPTIONS,
+        broker_transport_options={"polling_interval": 0.05} if is_embedded else _REDIS_OPTIONS,
     )
     return app

@@ -286,3 +286,8 @@ class Run:
 @dataclass(slots=True)
 class Report:
     runs: list[Run] = field(default_factory=list)
+
+
+def builder_title(version: str) -> str:
+    """A log may give only the number. TensorRT-RTX counts from 1, and no TensorRT before 3 is read here."""
+    return "TensorRT-RTX" if version.startswith(("1.", "2.")) else "TensorRT"

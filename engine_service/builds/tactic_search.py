@@ -88,7 +88,9 @@ def _narrowed_to_kernels(session: Session, found: Select[Any], text: str, count:
     names, oldest_id = [name for _, name in newest], newest[-1][0] if len(newest) == count else 0
     bounds = select(func.max(nth_newest_id(found.where(TacticUseRow.id >= oldest_id), count)))
     oldest_id = session.scalar(bounds.select_from(KernelRow).where(KernelRow.name.in_(names))) or oldest_id
-    return found.where(TacticUseRow.tactic_name.in_(names), TacticUseRow.id >= oldest_id)
+    few = found.where(TacticUseRow.tactic_name.in_(names), TacticUseRow.id >= oldest_id)
+    # Adding 0 has those few sorted. Otherwise PostgreSQL walks back through all uses, hoping to meet them soon.
+    return few.order_by(None).order_by((TacticUseRow.id + 0).desc())
 
 
 def builds_by_job(service: Service, session: Session, job_ids: set[int]) -> dict[int, tuple[Build, list[str]]]:

@@ -29,7 +29,7 @@ def read_axis(text: str) -> tuple[str, list[Any]]:
 
 def _scalar(name: str, value: str) -> Any:
     if name == "compute_capabilities":
-        return value.split("+")
+        return [int(each) if each.isdecimal() else each for each in value.split("+")]
     return int(value) if value.isdecimal() else {"true": True, "false": False}.get(value, value)
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from engine_service.buildlog.report import Layer, Report, Run, Tensor
+from engine_service.buildlog.report import Layer, Report, Run, Tensor, builder_title
 from engine_service.errors import Evidence, Finding, Problem
 from engine_service.findings.wording import count, shorten, size, some
 
@@ -78,7 +78,7 @@ def _run(run: Run, label: str) -> Iterator[str]:
 
 
 def _facts(run: Run) -> Iterator[tuple[str, str | None]]:
-    yield "TensorRT", run.tensorrt_version
+    yield "Builder", run.tensorrt_version and f"{builder_title(run.tensorrt_version)} {run.tensorrt_version}"
     yield "Device", run.device
     yield "Command", run.command_line or run.tool
     yield "Model", run.model.get("file")

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, computed_field
 
+from engine_service.buildlog.report import builder_title
 from engine_service.errors import Finding, Problem
 from engine_service.graph.contracts import Accuracy, Repair
 from engine_service.options.build_options import BuildOptions
@@ -146,7 +147,8 @@ class Build(BaseModel):
     def built_for(self) -> str:
         if self.target:
             return self.target.title
-        stated = [self.tensorrt_version and f"TensorRT {self.tensorrt_version}", self.device]
+        version = self.tensorrt_version
+        stated = [version and f"{builder_title(version)} {version}", self.device]
         return " on ".join(filter(None, stated)) or "not stated"
 
     @property

@@ -133,3 +133,17 @@ def test_a_call_finds_the_server_on_its_data_folder_and_a_second_server_is_refus
     second = run_cli("serve", "--port=0", data_dir=data_dir)
     assert second.returncode == 2 and server.url in second.stderr
     assert server.process.poll() is None
+
+
+def test_the_example_can_be_written_twice_but_replaces_no_other_file(tmp_path):
+    assert [run_cli("example", cwd=tmp_path).returncode for _ in range(2)] == [0, 0]
+    (tmp_path / "own.onnx").write_text("mine")
+    assert "is not the example" in run_cli("example", "own.onnx", cwd=tmp_path).stderr
+    assert (tmp_path / "own.onnx").read_text() == "mine"
+
+
+def test_the_log_of_an_rtx_build_is_never_called_tensorrts(server, tmp_path):
+    build = server.client.build(models.small(tmp_path))
+    (tmp_path / "build.log").write_text(server.cli("logs", build.id).stdout)
+    for command in ("explain", "import"):
+        assert build.target.title in server.cli(command, tmp_path / "build.log").stdout
