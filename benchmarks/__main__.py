@@ -22,7 +22,7 @@ PARTS = {
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("--only", choices=PARTS, action="append", help="default: every part")
-parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--logs", type=Path, help="a folder of verbose *.log files; default: a generated log")
 parser.add_argument("--models", type=Path, default=user_cache_path("engine-service") / "benchmark-models")
 arguments = parser.parse_args()
