@@ -5,18 +5,21 @@ import secrets
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import median
 
-from benchmarks.figures import Figure, medians, timed_s
+from benchmarks.figures import Figure, timed_s
 from benchmarks.real_models import fetch_real_models
 from tests.servers import Server
 
 FIRST_AND_KNOWN_GOALS = {"the database": (1.6, 1.35), "a folder": (1.35, 1.15)}
 PARALLEL_BUILDS = 8
+EIGHT, PEER, PEER_EIGHT_TIMES = "eight builds on two workers", "Polygraphy", "Polygraphy eight times"
 SETTLING_S = 4  # for the server to seal the log, and SQLite to make its checkpoint
 
 
@@ -57,32 +60,38 @@ def from_rest_s(model, work):
 
 
 def one_round(source, model, servers):
+    """Yields each kind of work with its time and its goal."""
     # One more doc_string field makes it content that no server has seen.
     model.path.write_bytes(source.read_bytes() + b"\x32\x20" + secrets.token_hex(16).encode())
     time_s, peer = partial(from_rest_s, model), partial(polygraphy, model)
     for store, server in servers.items():
         (first_goal, known_goal), own = FIRST_AND_KNOWN_GOALS[store], partial(build, server, model)
-        yield Figure(f"first build, blobs in {store}", time_s(own), time_s(peer), first_goal)
-        known_s = time_s(partial(own, more=["--no-cache"]))
-        yield Figure(f"known model, `--no-cache`, blobs in {store}", known_s, peer_s := time_s(peer), known_goal)
+        yield f"first build, blobs in {store}", time_s(own), first_goal
+        yield PEER, time_s(peer), None
+        yield f"known model, `--no-cache`, blobs in {store}", time_s(partial(own, more=["--no-cache"])), known_goal
+        yield PEER, time_s(peer), None
     server = servers["the database"]
-    yield Figure("the same request again", time_s(partial(build, server, model)), peer_s, 0.25)
+    yield "the same request again", time_s(partial(build, server, model)), 0.25
     ask = partial(server.client.submit, server.client.upload_model(model.path), trtexec=" ".join(flags(model)))
-    yield Figure("the API's answer alone", timed_s(ask), peer_s, 0.01)
+    yield "the API's answer alone", timed_s(ask), 0.01
     batches = range(1, PARALLEL_BUILDS + 1)
     with ThreadPoolExecutor(PARALLEL_BUILDS) as pool:
-        own_s = time_s(lambda: list(pool.map(partial(build, server, model), batches)))
-    yield Figure("eight builds on two workers", own_s, time_s(lambda: list(map(peer, batches))), 0.8)
+        yield EIGHT, time_s(lambda: list(pool.map(partial(build, server, model), batches))), 0.8
+    yield PEER_EIGHT_TIMES, time_s(lambda: list(map(peer, batches))), None
 
 
 def measure(scratch, arguments):
     for source in fetch_real_models(arguments.models):
-        model, servers = replace(source, path=scratch / source.path.name), {}
+        model, servers, times_s = replace(source, path=scratch / source.path.name), {}, defaultdict(list)
         with ExitStack() as stack:
             for store in FIRST_AND_KNOWN_GOALS:
                 folder = scratch / model.title / store
                 servers[store] = Server(folder, workers=2, blob_url=folder / "blobs" if store == "a folder" else None)
                 stack.enter_context(servers[store])
-            rounds = (one_round(source.path, model, servers) for _ in range(arguments.rounds))
-            for figure in medians(figure for figures in rounds for figure in figures):
-                yield replace(figure, work=f"{model.title}: {figure.work}")
+            for _ in range(arguments.rounds):
+                for work, time_s, goal in one_round(source.path, model, servers):
+                    times_s[work, goal].append(time_s)
+        for (work, goal), own_s in times_s.items():
+            if goal:
+                peer_s = times_s[PEER_EIGHT_TIMES if work == EIGHT else PEER, None]
+                yield Figure(f"{model.title}: {work}", median(own_s), median(peer_s), goal)

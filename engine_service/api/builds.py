@@ -11,7 +11,7 @@ from engine_service.api.routing import CallerName, PageSize, ServiceDep, router_
 from engine_service.builds import history, preflight, removal, submit
 from engine_service.wire.builds import Build, Check
 from engine_service.wire.common import Page
-from engine_service.wire.names import ACTIVE_STATES, BuildState
+from engine_service.wire.names import BuildState
 from engine_service.wire.requests import BuildFilter, BuildRequest
 
 reading, writing = router_for("read", "builds"), router_for("build", "builds")
@@ -72,7 +72,7 @@ async def get_build(
     deadline = time.monotonic() + wait
     with service.changes.subscribe() as changes:
         while (remaining_s := deadline - time.monotonic()) > 0 and not service.changes.closing:
-            if await run_in_threadpool(history.get_state, service, build_id) not in ACTIVE_STATES:
+            if not await run_in_threadpool(history.is_active, service, build_id):
                 break
             await changes.wait(remaining_s)
     return await run_in_threadpool(history.get_build, service, build_id)

@@ -21,7 +21,8 @@ from engine_service.wire.names import ACTIVE_STATES
 from engine_service.wire.requests import BuildFilter
 from engine_service.wire.work import OutputRole
 
-# Made once, since making a statement takes longer than running it.
+# Made once, since making these statements takes longer than running them.
+_STATE = select(BuildRow.state).filter_by(id=bindparam("id"))
 _BUILD_WITH_JOB = (
     select(BuildRow)
     .filter_by(id=bindparam("id"))
@@ -38,9 +39,9 @@ def get_build(service: Service, build_id: str) -> Build:
         return build_views(service, session, [build or find_build(session, build_id)])[0]
 
 
-def get_state(service: Service, build_id: str) -> str:
-    with service.database.read() as session:
-        return find_build(session, build_id).state
+def is_active(service: Service, build_id: str) -> bool:
+    row = service.database.first_row(_STATE, id=build_id)
+    return row is not None and row.state in ACTIVE_STATES
 
 
 def loaded_builds() -> Select[Any]:

@@ -56,7 +56,7 @@ def build(
     with connection.open_untyped() as client:
         result = client.submit(request.upload(client) | fields)
         if result["state"] in ACTIVE_STATES and not no_wait:
-            result = _wait_or_cancel(client, connection, result["id"])
+            result = _wait_or_cancel(client, connection, result)
         saved = _save_results(client, result, request.files) if result["engine"] else []
     print_build(result, as_json=as_json)
     for path in saved:
@@ -79,13 +79,15 @@ def check(connection: Connection, request: Request, as_json: bool) -> int:
     return 2 if result.error else 0
 
 
-def _wait_or_cancel(client: "DocumentClient", connection: Connection, build_id: str) -> "Document":
+def _wait_or_cancel(client: "DocumentClient", connection: Connection, queued: "Document") -> "Document":
+    progress, build_id = connection.progress, queued["id"]
     try:
-        return client.wait(build_id, on_update=connection.progress.build)
+        progress.build(queued)
+        return client.wait(build_id, on_update=progress.build, update_interval_s=progress.update_interval_s)
     except KeyboardInterrupt:
         return client.cancel(build_id)
     finally:
-        connection.progress.close()
+        progress.close()
 
 
 def _save_results(client: "DocumentClient", result: "Document", files: dict[str, Path]) -> list[Path]:

@@ -12,6 +12,8 @@ class ProgressDisplay:
         self._bar: Any = None
         self._title: str | None = None
         self._said: str | None = None
+        # With no bar to move, many waiting clients would only take processor time from the builds.
+        self.update_interval_s = 0.5 if sys.stderr.isatty() else 15.0
 
     def transfer(self, title: str, done_bytes: int, total_bytes: int) -> None:
         if self._show(title, total=total_bytes, unit="B", unit_scale=True, unit_divisor=1024):

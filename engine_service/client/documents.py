@@ -73,13 +73,17 @@ class DocumentClient:
         return self._ask("GET", build_path(build_id, "/manifest"))
 
     def wait(
-        self, build_id: str, timeout_s: float = float("inf"), on_update: Callable[[Document], None] | None = None
+        self,
+        build_id: str,
+        timeout_s: float = float("inf"),
+        on_update: Callable[[Document], None] | None = None,
+        update_interval_s: float = _UPDATE_INTERVAL_S,
     ) -> Document:
         deadline, answered_at = time.monotonic() + timeout_s, time.monotonic()
         while True:
             remaining_s = max(deadline - time.monotonic(), 0)
             try:
-                build = self.get(build_id, min(_UPDATE_INTERVAL_S if on_update else _LONG_POLL_S, remaining_s))
+                build = self.get(build_id, min(update_interval_s if on_update else _LONG_POLL_S, remaining_s))
             except ServiceError as error:
                 if error.status != 503 or not remaining_s or time.monotonic() - answered_at > _OUTAGE_PATIENCE_S:
                     raise
