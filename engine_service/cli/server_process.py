@@ -1,6 +1,7 @@
 """Starts and stops the parts of a server in the right order."""
 
 import asyncio
+import gc
 import hashlib
 import logging
 import os
@@ -116,6 +117,7 @@ def run_server(
         server = _Server(config, on_started, on_stopping)
         for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again once it has stopped
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        gc.freeze()  # or each full collection walks all that was imported, while every request waits
         server.run([listener])
 
 
