@@ -13,6 +13,7 @@ from sqlalchemy import Engine, Executable, Row, create_engine, event, insert, ma
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
+from engine_service.store.fair_pool import FairPool
 from engine_service.store.tables import Base
 
 _BUSY_TIMEOUT_S = 60
@@ -59,6 +60,7 @@ class Database:
         else:
             self.engine = create_engine(
                 make_url(url).set(drivername="postgresql+psycopg"),
+                poolclass=FairPool,
                 pool_pre_ping=True,
                 pool_size=20,
                 max_overflow=0,  # those would be opened and closed again for each burst
