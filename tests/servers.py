@@ -104,6 +104,9 @@ class Server(Process):
     def cli(self, *arguments, **options):
         return run_cli(*arguments, url=self.url, token=self.token, **options)
 
+    def remote_worker(self, token):
+        return RemoteWorker(self.folder / "worker", url=self.url, token=token)
+
     def stores(self):
         """Direct access to what the server stores, to look at it or to damage it."""
         names = ("data_dir", "database_url", "blob_url")
