@@ -2,7 +2,7 @@
 
 import shutil
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,14 +49,24 @@ class ModelCache:
                 folder.mkdir(parents=True, exist_ok=True)
                 onnx_path.replace(folder / _onnx_name(sha256))
 
-    def shrink(self, to_bytes: int) -> None:
-        """Models in use are spared."""
+    def model_ids(self) -> set[str]:
         with self._lock:
-            for model_id in [model_id for model_id, entry in self._entries.items() if not entry.users]:
-                if sum(entry.size_bytes for entry in self._entries.values()) <= to_bytes:
-                    return
-                del self._entries[model_id]
-                shutil.rmtree(self._folder / model_id, ignore_errors=True)
+            return set(self._entries)
+
+    def discard(self, model_ids: Collection[str]) -> None:
+        """Removes those of these models that are not in use."""
+        with self._lock:
+            for model_id in model_ids:
+                if model_id in self._entries and not self._entries[model_id].users:
+                    del self._entries[model_id]
+                    shutil.rmtree(self._folder / model_id, ignore_errors=True)
+
+    def shrink(self, to_bytes: int) -> None:
+        """Discards the least recently used models until the rest fit."""
+        with self._lock:
+            for model_id in list(self._entries):
+                if sum(entry.size_bytes for entry in self._entries.values()) > to_bytes:
+                    self.discard([model_id])
 
     @contextmanager
     def _use(self, model_id: str, size_bytes: int) -> Iterator[tuple[Path, _Entry]]:

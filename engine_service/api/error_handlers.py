@@ -5,12 +5,13 @@ import logging
 from dataclasses import asdict
 
 from fastapi import FastAPI, Request
+from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from engine_service.builds.outages import OUTAGE_ERRORS, explain_outage
+from engine_service.builds.outages import STORAGE_ERRORS, explain_storage_error
 from engine_service.errors import ServiceError
 from engine_service.options.build_options import BuildOptions
 from engine_service.options.validation import invalid_input
@@ -42,14 +43,16 @@ def as_service_error(error: BaseException) -> ServiceError:
         return ServiceError(
             code, f"{error.detail}.", "/api/v1/openapi.json lists the routes.", status=error.status_code
         )
-    if outage := explain_outage(error):
+    if outage := explain_storage_error(error):
         logger.error("%s %s", outage, error)
         return outage
     return ServiceError("internal-error", "The server met a fault of its own.", "Its log has the details.", status=500)
 
 
-async def _respond(_: Request, error: Exception) -> JSONResponse:
+async def _respond(request: Request, error: Exception) -> JSONResponse:
     refusal = as_service_error(error)
+    if refusal.status == 507 and (copies := request.app.state.service.local_models):
+        await run_in_threadpool(copies.discard, copies.model_ids())  # they only save time, so they give way
     headers = dict(getattr(error, "headers", None) or {})
     if refusal.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
@@ -57,5 +60,5 @@ async def _respond(_: Request, error: Exception) -> JSONResponse:
 
 
 def install_error_handlers(app: FastAPI) -> None:
-    for kind in (ServiceError, RequestValidationError, HTTPException, ClientDisconnect, *OUTAGE_ERRORS, Exception):
+    for kind in (ServiceError, RequestValidationError, HTTPException, ClientDisconnect, *STORAGE_ERRORS, Exception):
         app.add_exception_handler(kind, _respond)

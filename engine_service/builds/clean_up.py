@@ -3,12 +3,11 @@
 import contextlib
 import logging
 import math
-import threading
 
 from sqlalchemy import delete, func, select
 
 from engine_service.builds.imports import IMPORTING
-from engine_service.builds.models import remove_unused_models
+from engine_service.builds.models import discard_copies_of_removed_models, remove_unused_models
 from engine_service.builds.records import lock_build
 from engine_service.builds.removal import remove_build, remove_job
 from engine_service.builds.retention import plan_removals
@@ -21,18 +20,18 @@ from engine_service.wire.admin import CleanUp, CleanUpRequest
 logger = logging.getLogger(__name__)
 
 _DAY_S = 86400
-_INTERVAL_S = 3600
 
 
 def clean_up(service: Service, request: CleanUpRequest) -> CleanUp:
     settings = service.settings
+    max_bytes = request.max_bytes or settings.retention_bytes or math.inf
     with service.database.read() as session:
         at = now(session)
         spared_since = at - (settings.gc_grace_s if request.grace_s is None else request.grace_s)
         removals = plan_removals(
             session,
             ended_before=at - (request.max_age_days or settings.retention_days or math.inf) * _DAY_S,
-            max_bytes=request.max_bytes or settings.retention_bytes or math.inf,
+            max_bytes=max_bytes,
             spared_since=spared_since,
         )
         loose_count = session.scalar(select(func.count()).where(LooseKeyRow.touched_at <= spared_since)) or 0
@@ -44,6 +43,7 @@ def clean_up(service: Service, request: CleanUpRequest) -> CleanUp:
         for model_id in removals.model_ids:
             with service.transaction() as session:
                 remove_unused_models(session, ModelRow.id == model_id, ModelRow.touched_at <= spared_since)
+        discard_copies_of_removed_models(service)
         service.blobs.free(removals.blob_sizes_bytes, untouched_since=spared_since)
         service.blobs.clear_loose(spared_since)
         _forget_leftovers(service, before=at - _DAY_S)
@@ -57,6 +57,8 @@ def clean_up(service: Service, request: CleanUpRequest) -> CleanUp:
         freed_bytes=sum(removals.blob_sizes_bytes.values()),
         interrupted_uploads=loose_count,
         stored_bytes=removals.remaining_bytes,
+        over_cap_bytes=int(max(removals.remaining_bytes - max_bytes, 0)),
+        held_bytes=removals.held_bytes,
     )
 
 
@@ -67,11 +69,9 @@ def _forget_leftovers(service: Service, before: float) -> None:
             remove_job(session, job)
 
 
-def apply_retention_hourly(service: Service, stopping: threading.Event) -> None:
-    while (service.settings.retention_days or service.settings.retention_bytes) and not stopping.is_set():
-        try:
-            done = clean_up(service, CleanUpRequest())
-            logger.info("Retention removed %d builds and freed %d bytes", len(done.builds), done.freed_bytes)
-        except Exception as error:  # noqa: BLE001 - the next round tries again
-            logger.warning("Could not apply retention: %s", error)
-        stopping.wait(_INTERVAL_S)
+def apply_retention(service: Service) -> None:
+    if service.settings.retention_days or service.settings.retention_bytes:
+        done = clean_up(service, CleanUpRequest())
+        logger.info("Retention removed %d builds and freed %d bytes", len(done.builds), done.freed_bytes)
+        if done.over_cap_bytes:
+            logger.warning("The storage is %d bytes over its cap, held by: %s", done.over_cap_bytes, done.held_bytes)

@@ -14,7 +14,7 @@ from engine_service.wire.common import StoredFile
 
 def upload_file(service: Service, content: Iterable[bytes], expected_sha256: str | None = None) -> StoredFile:
     with service.blobs.stage(content, expected_sha256) as staged, service.database.write() as session:
-        staged.adopt(session)
+        staged.adopt(session, with_grace=True)
     return StoredFile(sha256=staged.sha256, size_bytes=staged.size_bytes)
 
 

@@ -19,7 +19,7 @@ def readiness(service: Service) -> dict[str, str]:
     if service.changes.closing:
         raise ServiceError("store-unavailable", "This replica is stopping.", "Use another.", status=503)
     service.database.first_row(select(JobRow.id).limit(1))
-    list(service.blobs.chunks.read("readiness-probe", range(1)))
+    service.blobs.marker.require()
     return {"status": "ready", "broker": "unreachable" if service.dispatcher.is_failing else "ok"}
 
 

@@ -67,7 +67,8 @@ def _store_onnx(service: Service, path: Path, sha256: str, name: str) -> Model:
                 onnx.adopt(session)
                 outline.adopt(session)
                 model = model_view(_insert(session, sha256, name, description, onnx.sha256, outline.sha256))
-    service.hand_over_model(sha256, path)
+    if service.local_models:
+        service.local_models.adopt(sha256, path)
     return model
 
 
@@ -146,6 +147,15 @@ def delete_model(service: Service, model_id: str) -> None:
         if _is_used(session, model):
             raise ServiceError("in-use", "Builds still refer to this model.", "Delete its builds first.", status=409)
         _remove(session, model)
+    discard_copies_of_removed_models(service)
+
+
+def discard_copies_of_removed_models(service: Service) -> None:
+    """Frees the disk space that local workers hold for models that this or another replica has removed."""
+    if service.local_models and (copied := service.local_models.model_ids()):
+        with service.database.read() as session:
+            stored = set(session.scalars(select(ModelRow.id).where(ModelRow.id.in_(copied))))
+        service.local_models.discard(copied - stored)
 
 
 def remove_unused_models(session: Session, *conditions: ColumnElement[bool]) -> None:

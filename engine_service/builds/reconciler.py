@@ -3,12 +3,13 @@
 import logging
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import asdict
 
 from sqlalchemy import ColumnElement, select
 
-from engine_service.builds.clean_up import apply_retention_hourly
+from engine_service.builds.clean_up import apply_retention
+from engine_service.builds.models import discard_copies_of_removed_models
 from engine_service.builds.records import lock_build
 from engine_service.builds.service import Service
 from engine_service.builds.transitions import change_state, follow_requesters, take_back
@@ -73,21 +74,32 @@ def _time_out_impatient_sharers(service: Service, at: float) -> None:
                 follow_requesters(session, build.job)
 
 
-def seal_finished_logs(service: Service, stopping: threading.Event) -> None:
+def _seal_finished_logs(service: Service) -> None:
     finished = select(AttemptRow.log_id).where(
         AttemptRow.log_id.in_(select(LogSegmentRow.log_id)), AttemptRow.outcome.is_not(None)
     )
-    while not stopping.wait(2.0):
+    with service.database.read() as session:
+        log_ids = session.scalars(finished.limit(100)).all()
+    for log_id in log_ids:
+        service.logs.seal(log_id)
+
+
+def _repeat(chore: Callable[[Service], None], interval_s: float, service: Service, stopping: threading.Event) -> None:
+    while not stopping.is_set():
         try:
-            with service.database.read() as session:
-                log_ids = session.scalars(finished.limit(100)).all()
-            for log_id in log_ids:
-                service.logs.seal(log_id)
-        except Exception as error:  # noqa: BLE001 - an unsealed log is whole and readable; the next round tries again
-            logger.warning("Could not seal logs: %s", error)
+            chore(service)
+        except Exception as error:  # noqa: BLE001 - nothing is lost by waiting, and the next round tries again
+            logger.warning("Could not %s: %s", chore.__name__.replace("_", " ").strip(), error)
+        stopping.wait(interval_s)
 
 
 def start_background_work(service: Service, stopping: threading.Event) -> None:
     threading.Thread(target=service.dispatcher.run, args=(stopping,), name="dispatcher", daemon=True).start()
-    for loop in (watch_leases, seal_finished_logs, apply_retention_hourly):
-        threading.Thread(target=loop, args=(service, stopping), name=loop.__name__, daemon=True).start()
+    threading.Thread(target=watch_leases, args=(service, stopping), name="leases", daemon=True).start()
+    for chore, interval_s in (
+        (_seal_finished_logs, 2),
+        (discard_copies_of_removed_models, 10),
+        (apply_retention, 3600),
+    ):
+        arguments = (chore, interval_s, service, stopping)
+        threading.Thread(target=_repeat, args=arguments, name=chore.__name__, daemon=True).start()

@@ -5,7 +5,7 @@ import logging
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from sqlalchemy import delete, insert
@@ -14,7 +14,7 @@ from sqlalchemy.orm import Session
 from engine_service.buildlog.report import Run
 from engine_service.builds.inspection import limited_child
 from engine_service.builds.log_records import Record, as_records, own_run
-from engine_service.builds.outages import explain_outage
+from engine_service.builds.outages import explain_storage_error
 from engine_service.builds.service import Service
 from engine_service.children.exchange import ask_child, by_command
 from engine_service.errors import Finding, Problem, ServiceError
@@ -64,8 +64,9 @@ def read_own_log(service: Service, job_id: int, log_id: int, *, succeeded: bool)
     with service.database.read() as session:
         size_bytes = session.get_one(LogRow, log_id).size_bytes
         inspected = session.get(JobFileRow, (job_id, "layer-info"))
-    with tempfile.TemporaryDirectory(dir=service.scratch_dir) as folder:
+    with ExitStack() as stack:
         try:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=service.scratch_dir))
             layer_info_path = service.blobs.save_to(inspected.sha256, Path(folder, "layers")) if inspected else None
             if size_bytes <= _LARGEST_LOG_READ_IN_PLACE_BYTES:
                 records = iter(list(as_records([own_run(service.logs.read(log_id), succeeded, layer_info_path)])))
@@ -75,7 +76,7 @@ def read_own_log(service: Service, job_id: int, log_id: int, *, succeeded: bool)
                     service, Path(folder, "log"), succeeded=succeeded, layer_info_path=layer_info_path
                 )
         except Exception as error:  # a parser fault never fails a build
-            if (outage := explain_outage(error)) and outage.status == 503:
+            if (outage := explain_storage_error(error)) and outage.status == 503:
                 raise
             logger.exception("Could not parse log %d", log_id)
             message = f"The log could not be parsed ({type(error).__name__}), so no layers are listed."

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any, get_args
 
 import click
+from sqlalchemy.exc import OperationalError
 
 from engine_service.builds import tokens
-from engine_service.builds.moving import move_installation
+from engine_service.builds.moving import has_content, move_installation
 from engine_service.builds.service import Service
+from engine_service.builds.verification import verify_blobs
 from engine_service.cli.local_server import DataFolder
 from engine_service.cli.output import json_option, print_json, print_table, say
 from engine_service.cli.setting_flags import read_settings, setting_flags
@@ -18,6 +20,8 @@ from engine_service.errors import ServiceError
 from engine_service.options.sizes import format_size
 from engine_service.options.validation import validated
 from engine_service.settings import Settings
+from engine_service.store.chunk_stores import StoreOutage
+from engine_service.store.opening import no_installation
 from engine_service.wire.admin import Role, TokenRequest
 
 _store_flags = setting_flags(Settings, only=["data_dir", "database_url", "blob_url"])
@@ -94,13 +98,46 @@ def move(to_database_url: str, to_blob_url: str, to_data_dir: Path | None, as_js
     target = replace(
         settings, data_dir=to_data_dir or settings.data_dir, database_url=to_database_url, blob_url=to_blob_url
     )
-    with DataFolder(settings.data_dir).claim() as is_stopped:
-        if not is_stopped:
-            raise ServiceError("already-running", f"A server is running on {settings.data_dir}.", "Stop it first.")
-        with _service(values) as source, closing(Service(target)) as destination:
-            moved = move_installation(source, destination)
+    if settings.data_dir.is_dir() and DataFolder(settings.data_dir).has_server():
+        raise ServiceError("already-running", f"A server is running on {settings.data_dir}.", "Stop it first.")
+    with _outages_explained():
+        moved = move_installation(settings, target)
     if as_json:
         print_json(moved)
-    else:
-        damage = f"; {moved.damaged_blobs} were damaged and left behind" if moved.damaged_blobs else ""
-        say(f"Copied {moved.builds} builds and {moved.blobs} files ({format_size(moved.size_bytes)}){damage}.")
+        return
+    damage = f"; {moved.damaged_blobs} were damaged and left behind" if moved.damaged_blobs else ""
+    say(f"Copied {moved.builds} builds, and verified {moved.blobs} files ({format_size(moved.size_bytes)}){damage}.")
+    if moved.shares_blob_store:
+        say("The files stay in the one store. Use only one of the two databases: a deletion in either removes them.")
+
+
+@click.command()
+@json_option
+@_store_flags
+def verify(as_json: bool, **values: Any) -> int:
+    """Read every stored file, and correct the marks of damage. Run it beside the database; exits 1 on damage."""
+    if not has_content(settings := read_settings(Settings, values)):
+        raise no_installation(settings)
+    with _outages_explained(), _service(values) as service:
+        result = verify_blobs(service)
+    if as_json:
+        print_json(result)
+        return int(bool(result.damaged))
+    say(
+        f"Read {result.blobs} files ({format_size(result.size_bytes)}): {len(result.damaged)} are damaged, "
+        f"and {len(result.cleared)} that were marked as damaged are sound."
+    )
+    if result.damaged:
+        rows = ([each.sha256, " ".join(each.builds), " ".join(each.models)] for each in result.damaged)
+        print_table(["FILE", "BUILDS", "MODELS"], rows)
+        say("Restore them from a backup and verify again, or upload those models and retry those builds.")
+    return int(bool(result.damaged))
+
+
+@contextmanager
+def _outages_explained() -> Iterator[None]:
+    try:
+        yield
+    except (StoreOutage, OperationalError) as error:
+        hint = "Nothing is lost. Run it again once the store is back."
+        raise ServiceError("store-unavailable", str(getattr(error, "orig", error)), hint, status=503) from error

@@ -39,6 +39,7 @@ _COMMANDS = {
     "tactics": "tactics:tactics",
     "targets": "fleet:targets",
     "token": "admin:token",
+    "verify": "admin:verify",
     "worker": "worker:worker",
     "workers": "fleet:workers",
 }

@@ -29,6 +29,13 @@ def gc(connection: Connection, as_json: bool, **fields: Any) -> None:
         f"{done.blobs} files ({format_size(done.freed_bytes)}) and {done.interrupted_uploads} interrupted uploads, "
         f"leaving {format_size(done.stored_bytes)}."
     )
+    for holder, size_bytes in done.held_bytes.items():
+        say(f"  {format_size(size_bytes)} held by {holder}")
+    if done.over_cap_bytes:
+        say(
+            f"That is {format_size(done.over_cap_bytes)} over the cap, which removing the other builds would not meet. "
+            "Unpin builds, shorten --grace-s for the recent uploads, or raise the cap."
+        )
 
 
 @click.command()

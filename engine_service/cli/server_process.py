@@ -31,7 +31,6 @@ from engine_service.dashboard.pages import add_dashboard
 from engine_service.errors import ServiceError
 from engine_service.graph.tasks import fork_server
 from engine_service.settings import Settings
-from engine_service.store.opening import require_matching_stores
 from engine_service.wakeups import require_usable_broker
 from workers.discovery import discover
 from workers.model_cache import ModelCache
@@ -76,14 +75,14 @@ def run_server(
             finding_workers = pool.submit(_local_workers, worker_count, identity, worker_settings, work_dir, models)
             service = Service(settings, scratch_dir=work_dir)
             stack.callback(service.close)
-            require_matching_stores(service.database, service.blobs.chunks)
+            service.blobs.marker.require_at_start()
             register_given_tokens(service)
             access = Access(service, is_loopback(listener.getsockname()[0]))
             app = create_api(access)
             add_dashboard(app)
             workers = finding_workers.result()
         if workers:
-            service.hand_over_model = models.adopt
+            service.local_models = models
         if not settings.database_url:
             service.blobs.clear_loose(untouched_since=float("inf"))
         recover_from_workers(service, [worker.id for worker in workers])

@@ -4,7 +4,6 @@ import hashlib
 import logging
 import secrets
 import time
-import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -16,18 +15,15 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from engine_service.errors import ServiceError
-from engine_service.store.chunk_stores import CHUNK_BYTES, ChunkStore, rechunk
+from engine_service.store.checked_reads import BLOB_RECORDS, BadChunk, BlobRecord, chunk_crc, is_sound, read_checked
+from engine_service.store.chunk_stores import ChunkStore, rechunk
 from engine_service.store.database import Database, now, upsert
+from engine_service.store.marker import StoreMarker
 from engine_service.store.tables import Base, BlobRow, LooseKeyRow
 
 logger = logging.getLogger(__name__)
 
 _TOUCH_INTERVAL_S = 1
-_CRC_BYTES = 4
-
-
-def _crc(chunk: bytes) -> bytes:
-    return zlib.crc32(chunk).to_bytes(_CRC_BYTES, "big")
 
 
 def is_unreferenced() -> ColumnElement[bool]:
@@ -50,14 +46,18 @@ class StagedBlob:
     size_bytes: int = 0
     chunk_crcs: bytearray = field(default_factory=bytearray)
 
-    def adopt(self, session: Session) -> None:
-        """Call it in the transaction that stores the reference, so that no clean-up can come between the two."""
+    def adopt(self, session: Session, *, with_grace: bool = False) -> None:
+        """Makes the bytes a blob. Call it in the transaction that stores the reference, so no clean-up comes between.
+
+        A user's upload has no reference yet, and is adopted `with_grace`.
+        """
         at = now(session)
+        touched = {"touched_at": at if with_grace else BlobRow.touched_at}
         place = {"storage_key": self.storage_key, "chunk_crcs": bytes(self.chunk_crcs), "damaged": False}
         stored_key, damaged = session.execute(
             upsert(session, BlobRow)
-            .values(sha256=self.sha256, size_bytes=self.size_bytes, created_at=at, touched_at=at, **place)
-            .on_conflict_do_update(index_elements=["sha256"], set_={"touched_at": at})
+            .values(sha256=self.sha256, size_bytes=self.size_bytes, created_at=at, touched_at=at * with_grace, **place)
+            .on_conflict_do_update(index_elements=["sha256"], set_=touched)
             .returning(BlobRow.storage_key, BlobRow.damaged)
         ).one()
         if damaged:
@@ -71,18 +71,23 @@ class StagedBlob:
 
 
 class BlobStore:
-    def __init__(self, database: Database, chunks: ChunkStore) -> None:
+    def __init__(self, database: Database, chunks: ChunkStore, installation_id: str) -> None:
         self._database = database
         self.chunks = chunks
+        self.marker = StoreMarker(database, chunks, installation_id)
 
     @contextmanager
     def stage(self, content: Iterable[bytes], expected_sha256: str | None = None) -> Iterator[StagedBlob]:
         """Stores the bytes, and removes them on leaving unless they were adopted."""
+        self.marker.require()
         staged = StagedBlob()
         with self._database.write() as session:
             session.add(LooseKeyRow(storage_key=staged.storage_key, touched_at=now(session)))
         try:
-            self.chunks.write(staged.storage_key, self._measure(staged, content))
+            try:
+                self.chunks.write(staged.storage_key, self._measure(staged, content))
+            finally:
+                self.marker.require()  # if the store went away meanwhile, the bytes may lie elsewhere
             require_sha256(staged.sha256, expected_sha256)
             yield staged
         finally:
@@ -94,7 +99,7 @@ class BlobStore:
         def measure(chunk: bytes) -> None:
             digest.update(chunk)
             staged.size_bytes += len(chunk)
-            staged.chunk_crcs += _crc(chunk)
+            staged.chunk_crcs += chunk_crc(chunk)
 
         with ThreadPoolExecutor(1) as beside:  # a chunk is hashed while it is written
             for chunk in rechunk(content):
@@ -118,32 +123,37 @@ class BlobStore:
             )
 
     def read(self, sha256: str, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
-        """Each chunk is checked before any of it is handed out."""
-        with self._database.read() as session:
-            columns = select(BlobRow.storage_key, BlobRow.size_bytes, BlobRow.chunk_crcs)
-            row = session.execute(columns.filter_by(sha256=sha256, damaged=False)).one_or_none()
-        if row is None:
+        """Yields checked bytes. A blob that is marked as damaged is first read whole, since the mark may be wrong."""
+        row = self._database.first_row(BLOB_RECORDS.where(BlobRow.sha256 == sha256))
+        blob = None if row is None else BlobRecord._make(row)
+        if blob is None or (blob.damaged and not self.verify(blob)):
             raise _damaged(sha256)
-        stop = row.size_bytes if stop is None else min(stop, row.size_bytes)
-        positions = range(start // CHUNK_BYTES, -(-stop // CHUNK_BYTES))
-        chunks = self.chunks.read(row.storage_key, positions)
-        for position in positions:
-            chunk = next(chunks, None)
-            if chunk is None or _crc(chunk) != row.chunk_crcs[position * _CRC_BYTES : (position + 1) * _CRC_BYTES]:
-                logger.error("Chunk %d of blob %s is missing or damaged", position, sha256)
-                with self._database.write() as session:
-                    session.execute(update(BlobRow).filter_by(storage_key=row.storage_key).values(damaged=True))
-                raise _damaged(sha256)
-            yield chunk[max(start - position * CHUNK_BYTES, 0) : stop - position * CHUNK_BYTES]
+        try:
+            yield from read_checked(self.chunks, blob, start, stop)
+        except BadChunk as error:
+            self._mark(blob, damaged=True)
+            raise _damaged(sha256) from error
+
+    def verify(self, blob: BlobRecord) -> bool:
+        """Reads the whole blob, sets or clears its mark, and returns whether it is sound."""
+        damaged = not is_sound(self.chunks, blob)
+        if damaged or blob.damaged:
+            self._mark(blob, damaged=damaged)
+        return not damaged
+
+    def _mark(self, blob: BlobRecord, *, damaged: bool) -> None:
+        self.marker.require()  # a store that is away condemns nothing
+        logger.warning("Blob %s is %s", blob.sha256, "missing or damaged" if damaged else "sound after all")
+        with self._database.write() as session:
+            session.execute(update(BlobRow).filter_by(storage_key=blob.storage_key).values(damaged=damaged))
 
     def save_to(self, sha256: str, path: Path) -> Path:
         with path.open("wb") as file:
             file.writelines(self.read(sha256))
         return path
 
-    def free(self, sha256s: Iterable[str], *, untouched_since: float = float("inf")) -> int:
-        """Removes those that nothing refers to, and returns their size in bytes."""
-        freed_bytes = 0
+    def free(self, sha256s: Iterable[str], *, untouched_since: float) -> None:
+        """Removes those that nothing refers to, unless a user has uploaded or asked for them since that time."""
         for sha256 in sha256s:
             unused = delete(BlobRow).where(
                 BlobRow.sha256 == sha256, BlobRow.touched_at <= untouched_since, is_unreferenced()
@@ -157,8 +167,6 @@ class BlobStore:
             except IntegrityError:  # a reference was committed in the meantime
                 continue
             self._remove_loose(row.storage_key)
-            freed_bytes += row.size_bytes
-        return freed_bytes
 
     def clear_loose(self, untouched_since: float) -> int:
         """Removes what interrupted uploads and deletions left, and returns how many there were."""
@@ -184,11 +192,12 @@ class BlobStore:
         try:
             if not self._is_loose(storage_key):
                 return
+            self.marker.require()
             self.chunks.delete(storage_key)
             with self._database.write() as session:
                 session.execute(delete(LooseKeyRow).filter_by(storage_key=storage_key))
-        except Exception:  # must not hide the error that led here; the key stays listed for the next clean-up
-            logger.exception("Could not remove the loose bytes under %s", storage_key)
+        except Exception as error:  # noqa: BLE001 - it must not hide the error that led here; the key stays listed
+            logger.warning("The loose bytes under %s stay until the next clean-up: %s", storage_key, error)
 
 
 def require_sha256(actual: str, expected: str | None) -> None:
@@ -204,6 +213,6 @@ def _damaged(sha256: str) -> ServiceError:
     return ServiceError(
         "blob-damaged",
         f"The stored file {sha256} is damaged or gone.",
-        "Upload the model or submit the build again; a damaged file is never reused.",
+        "Restore it and run `engine-service verify`, or upload the model and submit the build again.",
         status=410,
     )

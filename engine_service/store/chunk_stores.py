@@ -12,6 +12,10 @@ CHUNK_BYTES = 1 << 20
 _ONE_CHUNK = select(BlobChunkRow.data).filter_by(storage_key=bindparam("storage_key"), position=bindparam("position"))
 
 
+class StoreOutage(OSError):
+    """The blob store does not answer, or is not where it was. That says nothing about the blobs in it."""
+
+
 def rechunk(pieces: Iterable[bytes]) -> Iterator[bytes]:
     """Every chunk but the last is exactly `CHUNK_BYTES` long."""
     parts: list[memoryview] = []  # views, so that each byte is copied once at most

@@ -1,5 +1,6 @@
 """Connections and transactions, alike on SQLite and PostgreSQL."""
 
+import json
 import sqlite3
 import threading
 import time
@@ -33,12 +34,27 @@ def sqlite_url(path: Path) -> str:
     return make_url("sqlite://").set(database=str(path)).render_as_string()
 
 
-def _open_sqlite(url: str, page_size_bytes: int, wal_bytes: int) -> Engine:
-    engine = create_engine(url, connect_args={"timeout": _BUSY_TIMEOUT_S}, pool_size=8, max_overflow=-1)
+def _read_json(stored: str) -> Any:
+    """Parses a JSON column, replacing any lone surrogate, which no answer could carry."""
+    document = json.loads(stored)
+    if "\\ud" in stored:
+        return json.loads(json.dumps(document, ensure_ascii=False).encode(errors="replace"))
+    return document
+
+
+# With no overflow, a burst of requests waits for connections instead of exhausting the file descriptors.
+_ENGINE_OPTIONS = {"poolclass": FairPool, "pool_size": 20, "max_overflow": 0, "json_deserializer": _read_json}
+
+
+def _open_sqlite(url: str, page_size_bytes: int, wal_bytes: int, read_only: bool) -> Engine:
+    engine = create_engine(url, connect_args={"timeout": _BUSY_TIMEOUT_S}, **_ENGINE_OPTIONS)
 
     @event.listens_for(engine, "connect")
     def configure(connection: sqlite3.Connection, _: Any) -> None:
         connection.isolation_level = None  # transactions are begun explicitly, below
+        if read_only:
+            connection.execute("PRAGMA query_only=ON")
+            return
         is_new = connection.execute("PRAGMA page_count").fetchone()[0] == 0
         # Setting auto_vacuum takes the write lock, so it is left alone once the file exists.
         for pragma in (f"page_size={page_size_bytes}", *_SQLITE_PRAGMAS) if is_new else _SQLITE_PRAGMAS[1:]:
@@ -50,22 +66,24 @@ def _open_sqlite(url: str, page_size_bytes: int, wal_bytes: int) -> Engine:
 
 
 class Database:
-    def __init__(self, url: str, *, page_size_bytes: int = 4096, wal_bytes: int = 16 << 20) -> None:
+    def __init__(
+        self, url: str, *, read_only: bool = False, page_size_bytes: int = 4096, wal_bytes: int = 16 << 20
+    ) -> None:
         """Under SQLite, the write that takes the log past `wal_bytes` waits for it to be copied into the file."""
         self.is_sqlite = url.startswith("sqlite")
         self._one_writer: AbstractContextManager[object] = nullcontext()
         if self.is_sqlite:
-            self.engine = _open_sqlite(url, page_size_bytes, wal_bytes)
+            self.engine = _open_sqlite(url, page_size_bytes, wal_bytes, read_only)
             self._one_writer = threading.Lock()  # wakes the next writer at once, where SQLite would poll
         else:
+            # A replica that freezes inside a transaction must not hold its locks for ever.
+            options = "-c idle_in_transaction_session_timeout=300s"
+            options += " -c default_transaction_read_only=on" if read_only else ""
             self.engine = create_engine(
                 make_url(url).set(drivername="postgresql+psycopg"),
-                poolclass=FairPool,
                 pool_pre_ping=True,
-                pool_size=20,
-                max_overflow=0,  # those would be opened and closed again for each burst
-                # A replica that freezes inside a transaction must not hold its locks for ever.
-                connect_args={"connect_timeout": 5, "options": "-c idle_in_transaction_session_timeout=300s"},
+                connect_args={"connect_timeout": 5, "options": options},
+                **_ENGINE_OPTIONS,
             )
         self._autocommitting = (
             self.engine if self.is_sqlite else self.engine.execution_options(isolation_level="AUTOCOMMIT")

@@ -7,52 +7,53 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import obstore
-from obstore.exceptions import BaseError
+from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
 from obstore.store import LocalStore, ObjectStore, S3Store
 
-from engine_service.store.chunk_stores import CHUNK_BYTES, rechunk
+from engine_service.store.chunk_stores import CHUNK_BYTES, StoreOutage, rechunk
 
 _PART_BYTES = 16 * CHUNK_BYTES  # S3 takes 10,000 parts, so objects can reach 156 GiB
 
 
-@contextmanager
-def _as_outage() -> Iterator[None]:
-    try:
-        yield
-    except BaseError as error:
-        raise OSError(f"The blob store failed: {error}") from error
-
-
 class ObjectChunks:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, read_only: bool = False) -> None:
         """S3 takes its endpoint, region and keys from the AWS_* variables."""
         parts = urlsplit(url)
         self._folder: Path | None = None
         self._store: ObjectStore
         if parts.scheme == "s3":
-            with _as_outage():
+            with self._failures():
                 self._store = S3Store.from_url(
                     url, retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=20)}
                 )
         elif parts.scheme in ("", "file"):
             self._folder = Path(unquote(parts.path) if parts.scheme else url).resolve()
-            self._store = LocalStore(self._folder, mkdir=True)
+            with self._failures():
+                self._store = LocalStore(self._folder, mkdir=not read_only)
         else:
             raise ValueError(f"{parts.scheme}:// is not supported")
 
+    @contextmanager
+    def _failures(self, *, writing: bool = False) -> Iterator[None]:
+        """Raises obstore's errors as outages, except a write that is refused, which waiting will not mend."""
+        try:
+            yield
+        except BaseError as error:
+            reason = str(error).partition("\n")[0]
+            if writing and (self._folder or isinstance(error, PermissionDeniedError | UnauthenticatedError)):
+                raise OSError(f"The blob store refuses to write: {reason}") from error
+            raise StoreOutage(f"The blob store failed: {reason}") from error
+
     def write(self, storage_key: str, chunks: Iterable[bytes]) -> None:
         """If the source fails, the short object is completed all the same: unlike loose parts, it can be deleted."""
-        with (
-            _as_outage(),
-            closing(
-                obstore.open_writer(self._store, storage_key, buffer_size=_PART_BYTES, max_concurrency=2)
-            ) as writer,
-        ):
-            for chunk in chunks:
-                writer.write(chunk)
+        with self._failures(writing=True):
+            writer = obstore.open_writer(self._store, storage_key, buffer_size=_PART_BYTES, max_concurrency=2)
+            with closing(writer):
+                for chunk in chunks:
+                    writer.write(chunk)
 
     def read(self, storage_key: str, positions: range) -> Iterator[bytes]:
-        with _as_outage():
+        with self._failures():
             try:
                 size_bytes = obstore.head(self._store, storage_key)["size"]
                 stop = min(positions.stop * CHUNK_BYTES, size_bytes)
@@ -67,7 +68,7 @@ class ObjectChunks:
                 return
 
     def delete(self, storage_key: str) -> None:
-        with _as_outage(), suppress(FileNotFoundError):
+        with self._failures(), suppress(FileNotFoundError):
             obstore.delete(self._store, storage_key)
         for number in (1, 2) if self._folder else ():  # what obstore was writing when its process was killed
             Path(f"{self._folder}/{storage_key}#{number}").unlink(missing_ok=True)

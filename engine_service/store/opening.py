@@ -1,69 +1,82 @@
 """Opens the stores that the settings name."""
 
-from sqlalchemy import make_url, select
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sqlalchemy import make_url
 from sqlalchemy.exc import ArgumentError, OperationalError
 
 from engine_service.errors import ServiceError
 from engine_service.settings import Settings
 from engine_service.store.chunk_stores import ChunkStore, DatabaseChunks
 from engine_service.store.database import Database, sqlite_url
-from engine_service.store.schema import upgrade_schema
+from engine_service.store.marker import wrong_store
+from engine_service.store.schema import stored_revision, upgrade_schema
 from engine_service.store.sqlite_chunks import SqliteChunks
-from engine_service.store.tables import BlobRow
 
 RECORDS_FILENAME = "records.sqlite"
 BLOBS_FILENAME = "blobs.sqlite"
-_BLOBS_PROBED = 20
 
 
-def open_stores(settings: Settings) -> tuple[Database, ChunkStore]:
+def open_database(settings: Settings) -> tuple[Database, str]:
+    """Creates or migrates the database, and returns it with the installation's id."""
+    with _explained():
+        database = Database(_database_url(settings))
+        return database, upgrade_schema(database)
+
+
+def open_database_read_only(settings: Settings) -> Database | None:
+    """Returns the database as it is, unmigrated, or None if it holds no installation."""
+    with _explained():
+        url = make_url(_database_url(settings))
+        if url.get_backend_name() == "sqlite" and not Path(url.database or "").is_file():
+            return None
+        database = Database(_database_url(settings), read_only=True)
+        with database.read() as session:
+            if stored_revision(session.connection()):
+                return database
+    database.close()
+    return None
+
+
+def open_chunks(settings: Settings, database: Database, *, read_only: bool = False) -> ChunkStore:
+    if settings.blob_url:
+        with _explained():
+            from engine_service.store.object_chunks import ObjectChunks
+        try:
+            return ObjectChunks(settings.blob_url, read_only=read_only)
+        except (ValueError, OSError) as error:
+            message = f"ENGINE_SERVICE_BLOB_URL cannot be used: {error}."
+            raise ServiceError("invalid-setting", message, "Write it as s3://BUCKET/PREFIX, or as a folder.") from error
+    if not database.is_sqlite:
+        return DatabaseChunks(database)
+    if read_only and not (settings.data_dir / BLOBS_FILENAME).is_file():
+        raise wrong_store(f"There is no {BLOBS_FILENAME} in {settings.data_dir}.")
+    return SqliteChunks(settings.data_dir / BLOBS_FILENAME, read_only=read_only)
+
+
+def no_installation(settings: Settings) -> ServiceError:
+    place = "The database" if settings.database_url else settings.data_dir
+    hint = "Check ENGINE_SERVICE_DATA_DIR and ENGINE_SERVICE_DATABASE_URL, or their flags."
+    return ServiceError("invalid-setting", f"{place} holds no builds, models, files or tokens.", hint)
+
+
+def _database_url(settings: Settings) -> str:
+    url = settings.database_url or sqlite_url(settings.data_dir / RECORDS_FILENAME)
+    if make_url(url).get_backend_name() not in ("sqlite", "postgresql", "postgres"):
+        raise ArgumentError("unknown kind of database")
+    return url
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
     try:
-        database = _open_database(settings)
-        chunks = _open_chunks(settings, database)
+        yield
     except ImportError as error:
         raise ServiceError(
             "invalid-setting", f"A driver is missing: {error}.", 'Install it: pip install ".[fleet]"'
         ) from error
-    return database, chunks
-
-
-def _open_chunks(settings: Settings, database: Database) -> ChunkStore:
-    if settings.blob_url:
-        from engine_service.store.object_chunks import ObjectChunks
-
-        try:
-            return ObjectChunks(settings.blob_url)
-        except (ValueError, OSError) as error:
-            message = f"ENGINE_SERVICE_BLOB_URL cannot be used: {error}."
-            raise ServiceError("invalid-setting", message, "Write it as s3://BUCKET/PREFIX, or as a folder.") from error
-    return SqliteChunks(settings.data_dir / BLOBS_FILENAME) if database.is_sqlite else DatabaseChunks(database)
-
-
-def require_matching_stores(database: Database, chunks: ChunkStore) -> None:
-    """Against the wrong blob store, every file that is asked for would be marked as damaged."""
-    with database.read() as session:
-        known = select(BlobRow.storage_key).where(~BlobRow.damaged, BlobRow.size_bytes > 0)
-        storage_keys = session.scalars(known.limit(_BLOBS_PROBED)).all()
-    try:
-        if not storage_keys or any(list(chunks.read(key, range(1))) for key in storage_keys):
-            return
-        reason = "holds none of the files that the database lists"
-    except OSError as error:
-        reason = f"cannot be read: {error}"
-    raise ServiceError(
-        "invalid-setting",
-        f"The blob store {reason}.",
-        "Set ENGINE_SERVICE_BLOB_URL as it was, or restore the blobs. To change stores, use `engine-service move`.",
-    )
-
-
-def _open_database(settings: Settings) -> Database:
-    url = settings.database_url or sqlite_url(settings.data_dir / RECORDS_FILENAME)
-    try:
-        if make_url(url).get_backend_name() not in ("sqlite", "postgresql", "postgres"):
-            raise ArgumentError("unknown kind of database")
-        database = Database(url)
-        upgrade_schema(database)
     except (ArgumentError, ValueError) as error:
         raise ServiceError(
             "invalid-setting",
@@ -76,4 +89,3 @@ def _open_database(settings: Settings) -> Database:
             f"The database cannot be opened: {error.orig}",
             "Check that it is running, and check ENGINE_SERVICE_DATABASE_URL or ENGINE_SERVICE_DATA_DIR.",
         ) from error
-    return database

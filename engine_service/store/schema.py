@@ -1,14 +1,18 @@
 """Brings a database up to the current schema."""
 
+import secrets
+from collections.abc import Callable
 from pathlib import Path
 
 from alembic import command
 from alembic.config import Config
+from alembic.migration import MigrationContext
 from alembic.util import CommandError
-from sqlalchemy import text
+from sqlalchemy import Connection, select, text
 
 from engine_service.errors import ServiceError
 from engine_service.store.database import Database
+from engine_service.store.tables import InstallationRow
 
 _UPGRADE_LOCK_ID = 0x656E67696E65
 
@@ -21,17 +25,31 @@ def alembic_config() -> Config:
     return config
 
 
-def upgrade_schema(database: Database) -> None:
+def stored_revision(connection: Connection) -> str | None:
+    """Returns the last migration that the database has had, or None if it holds no installation."""
+    return MigrationContext.configure(connection).get_current_revision()
+
+
+def upgrade_schema(database: Database) -> str:
+    """Applies the missing migrations, and returns the installation's id."""
     with database.write() as session:
         if not database.is_sqlite:  # replicas may start together
             session.execute(text("SELECT pg_advisory_xact_lock(:id)"), {"id": _UPGRADE_LOCK_ID})
-        config = alembic_config()
-        config.attributes["connection"] = session.connection()
-        try:
-            command.upgrade(config, "head")
-        except CommandError as error:
-            raise ServiceError(
-                "database-too-new",
-                f"The database was written by a newer release ({error}).",
-                "Run that release, or restore a backup made before the upgrade.",
-            ) from error
+        migrate(command.upgrade, session.connection(), "head")
+        if (installation_id := session.scalar(select(InstallationRow.id))) is None:
+            session.add(InstallationRow(id=(installation_id := secrets.token_hex(16))))
+        return installation_id
+
+
+def migrate(direction: Callable[[Config, str], None], connection: Connection, revision: str) -> None:
+    """Runs Alembic's `upgrade` or `downgrade` to the revision, inside the connection's transaction."""
+    config = alembic_config()
+    config.attributes["connection"] = connection
+    try:
+        direction(config, revision)
+    except CommandError as error:
+        raise ServiceError(
+            "database-too-new",
+            f"The database was written by a newer release ({error}).",
+            "Run that release, or restore a backup made before the upgrade.",
+        ) from error

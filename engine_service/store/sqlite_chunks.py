@@ -24,12 +24,13 @@ _CHECKPOINT_PAUSE_S = 1.0
 
 
 class SqliteChunks(DatabaseChunks):
-    def __init__(self, path: Path) -> None:
-        super().__init__(Database(sqlite_url(path), page_size_bytes=32768, wal_bytes=_WAL_BYTES))
+    def __init__(self, path: Path, *, read_only: bool = False) -> None:
+        super().__init__(Database(sqlite_url(path), read_only=read_only, page_size_bytes=32768, wal_bytes=_WAL_BYTES))
         self._path = path
         self._next_checkpoint: threading.Timer | None = None
-        with self._database.write() as session:
-            Base.metadata.tables[BlobChunkRow.__tablename__].create(session.connection(), checkfirst=True)
+        if not read_only:
+            with self._database.write() as session:
+                Base.metadata.tables[BlobChunkRow.__tablename__].create(session.connection(), checkfirst=True)
 
     def write(self, storage_key: str, chunks: Iterable[bytes]) -> None:
         try:

@@ -37,6 +37,13 @@ def _owner(column: str) -> ForeignKey:
     return ForeignKey(column, ondelete="CASCADE")
 
 
+class InstallationRow(Base):
+    """The one row whose id marks a blob store as this database's."""
+
+    __tablename__ = "installation"
+    id: Mapped[str] = mapped_column(primary_key=True)
+
+
 class BlobRow(Base):
     """A row exists only for content that is stored whole."""
 
@@ -46,8 +53,10 @@ class BlobRow(Base):
     size_bytes: Mapped[int]
     chunk_crcs: Mapped[bytes] = mapped_column(deferred=True)
     damaged: Mapped[bool] = mapped_column(default=False)
+    """Its last reading failed although the store answered. A sound reading clears the mark."""
     created_at: Mapped[float]
     touched_at: Mapped[float]
+    """When a user last uploaded or asked for it, which starts its grace period; 0 if none has."""
 
 
 class LooseKeyRow(Base):
@@ -93,6 +102,9 @@ class ModelRow(Base):
     __tablename__ = "models"
     id: Mapped[str] = mapped_column(primary_key=True)
     name: Mapped[str]
+    """The name of its latest upload."""
+    graph_sha256: Mapped[str | None]
+    """Of what the builder sees in the .onnx file. Null until a model from an older release has been read again."""
     description: Mapped[Document] = mapped_column(deferred=True)
     onnx_sha256: Mapped[str] = mapped_column(ForeignKey("blobs.sha256"), index=True)
     outline_sha256: Mapped[str] = mapped_column(ForeignKey("blobs.sha256"), index=True)
@@ -145,7 +157,9 @@ class JobRow(Base):
     state: Mapped[str]
     cache_key: Mapped[str | None] = mapped_column(index=True)
     open_key: Mapped[str | None] = mapped_column(unique=True)
-    """The cache key while identical requests may join; being unique, it lets only one of them start the work."""
+    """Set while identical requests may join; being unique, it lets only one of them start the work."""
+    source_job_id: Mapped[int | None]
+    """The job whose stored engine the running attempt only checks. No foreign key, so that it can be deleted."""
     model_id: Mapped[str | None] = mapped_column(ForeignKey("models.id"), index=True)
     target_id: Mapped[str | None] = mapped_column(ForeignKey("targets.id"))
     options: Mapped[Document | None]
@@ -195,6 +209,8 @@ class AttemptRow(Base):
     job_id: Mapped[int] = mapped_column(_owner("jobs.id"), index=True)
     number: Mapped[int]
     token_sha256: Mapped[str]
+    claim_sha256: Mapped[str | None] = mapped_column(index=True)
+    """Of the claim's idempotency key."""
     worker_id: Mapped[str]
     worker_name: Mapped[str]
     log_id: Mapped[int] = mapped_column(ForeignKey("logs.id"), index=True)
@@ -210,6 +226,8 @@ class BuildRow(Base):
     id: Mapped[str] = mapped_column(unique=True)
     job_id: Mapped[int] = mapped_column(ForeignKey("jobs.id"), index=True)
     name: Mapped[str]
+    model_name: Mapped[str | None]
+    """What its model was called when it was requested."""
     state: Mapped[str]
     cached: Mapped[bool] = mapped_column(default=False)
     pinned: Mapped[bool] = mapped_column(default=False)

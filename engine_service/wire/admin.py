@@ -46,4 +46,8 @@ class CleanUp(BaseModel):
     freed_bytes: int
     interrupted_uploads: int
     stored_bytes: int
-    """What remains."""
+    """The size of the blobs that remain."""
+    over_cap_bytes: int = 0
+    """By how much they exceed `max_bytes`."""
+    held_bytes: dict[str, int] = {}
+    """Their size by what keeps them: pinned builds, unfinished builds, timing caches, recent uploads, other builds."""

@@ -1,0 +1,61 @@
+"""Reads stored chunks against their checksums. One bad read proves nothing, so each is tried again."""
+
+import hashlib
+import time
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sqlalchemy import select
+
+from engine_service.store.chunk_stores import CHUNK_BYTES, ChunkStore
+from engine_service.store.tables import BlobRow
+
+_CRC_BYTES = 4
+_PAUSES_BEFORE_REREADING_S = (0.05, 0.25)
+
+
+class BlobRecord(NamedTuple):
+    sha256: str
+    storage_key: str
+    size_bytes: int
+    chunk_crcs: bytes
+    damaged: bool
+
+
+BLOB_RECORDS = select(*(getattr(BlobRow, name) for name in BlobRecord._fields))
+
+
+class BadChunk(Exception):
+    """A chunk was missing or wrong on every try."""
+
+
+def chunk_crc(chunk: bytes) -> bytes:
+    return zlib.crc32(chunk).to_bytes(_CRC_BYTES, "big")
+
+
+def read_checked(chunks: ChunkStore, blob: BlobRecord, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+    """Yields the bytes from `start` to `stop`, checking each chunk before any of it is handed out."""
+    stop = blob.size_bytes if stop is None else min(stop, blob.size_bytes)
+    end_position = -(-stop // CHUNK_BYTES)
+    reader = chunks.read(blob.storage_key, range(start // CHUNK_BYTES, end_position))
+    for position in range(start // CHUNK_BYTES, end_position):
+        expected = blob.chunk_crcs[position * _CRC_BYTES : (position + 1) * _CRC_BYTES]
+        pauses_s = iter(_PAUSES_BEFORE_REREADING_S)
+        while (chunk := next(reader, None)) is None or chunk_crc(chunk) != expected:
+            if (pause_s := next(pauses_s, None)) is None:
+                raise BadChunk(f"Chunk {position} of blob {blob.sha256} is missing or damaged")
+            time.sleep(pause_s)
+            reader = chunks.read(blob.storage_key, range(position, end_position))
+        yield chunk[max(start - position * CHUNK_BYTES, 0) : stop - position * CHUNK_BYTES]
+
+
+def is_sound(chunks: ChunkStore, blob: BlobRecord) -> bool:
+    """Reads the whole blob, and returns whether it has its SHA-256."""
+    digest = hashlib.sha256()
+    try:
+        for chunk in read_checked(chunks, blob):
+            digest.update(chunk)
+    except BadChunk:
+        return False
+    return digest.hexdigest() == blob.sha256
