@@ -1,7 +1,7 @@
 """The whole `engine-service build` command, beside `polygraphy convert` on the same builder."""
 
 import os
-import secrets
+import random
 import subprocess
 import sys
 import time
@@ -12,6 +12,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
+
+import onnx
 
 from benchmarks.figures import Figure, timed_s
 from benchmarks.real_models import fetch_real_models
@@ -59,10 +61,19 @@ def from_rest_s(model, work):
     return timed_s(work)
 
 
+def change_a_weight(source, destination):
+    """Writes a model that no server has built."""
+    model = onnx.load(source)
+    weight = max(model.graph.initializer, key=lambda tensor: tensor.ByteSize())
+    values = onnx.numpy_helper.to_array(weight).copy()
+    values.flat[0] = random.uniform(-0.01, 0.01)
+    weight.CopyFrom(onnx.numpy_helper.from_array(values, weight.name))
+    onnx.save(model, destination)
+
+
 def one_round(source, model, servers):
     """Yields each kind of work with its time and its goal."""
-    # One more doc_string field makes it content that no server has seen.
-    model.path.write_bytes(source.read_bytes() + b"\x32\x20" + secrets.token_hex(16).encode())
+    change_a_weight(source, model.path)
     time_s, peer = partial(from_rest_s, model), partial(polygraphy, model)
     for store, server in servers.items():
         (first_goal, known_goal), own = FIRST_AND_KNOWN_GOALS[store], partial(build, server, model)

@@ -1,6 +1,6 @@
-"""Builds on a loopback fleet while its parts are killed at random, and then audits what is stored.
+"""Builds on a loopback fleet while its parts are killed and its object store breaks, then audits what is stored.
 
-    python -m benchmarks.chaos [--builds 300] [--seed 1]
+    python -m benchmarks.chaos [--builds 1000] [--seed 1]
 
 The seed fixes the requests and the order of the faults, but not the moment at which each fault strikes.
 It needs PostgreSQL and Redis or Valkey, as the tests do. The exit status is 1 if the audit finds a violation.
@@ -9,6 +9,7 @@ It needs PostgreSQL and Redis or Valkey, as the tests do. The exit status is 1 i
 import argparse
 import hashlib
 import json
+import os
 import random
 import shutil
 import signal
@@ -21,15 +22,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
+import obstore
+from obstore.store import S3Store
 from sqlalchemy import func, select
 
 from engine_service.client import Client
 from engine_service.errors import ServiceError
 from engine_service.store.blobs import is_unreferenced
-from engine_service.store.tables import AttemptRow, BlobChunkRow, BlobRow, JobRow, LogSegmentRow, LooseKeyRow
+from engine_service.store.tables import AttemptRow, BlobRow, JobRow, LogSegmentRow, LooseKeyRow
 from engine_service.wire.names import ACTIVE_STATES
 from tests import models
-from tests.backends import Broker, LoadBalancer, Postgres
+from tests.backends import S3, Broker, FlakyS3, LoadBalancer, Postgres
 from tests.fleet.conftest import ADMIN_TOKEN, Fleet
 from tests.servers import eventually
 
@@ -37,14 +40,16 @@ REPLICAS, WORKERS, CLIENTS, MODELS = 2, 4, 10, 3
 LEASE_S = 6
 PATIENCE_S = 300
 WORKER_FAULTS = ["kill_worker"] * 4 + ["freeze_worker"]
+STORE_FAULTS = ["store_down", "store_forgets", "store_flips_bits", "store_flickers"]
 SERVER_FAULTS = ["kill_replica"] * 3 + ["crash_database", "empty_broker"]
 REQUESTS_PER_DUPLICATE = 30
 
 
 class Chaos:
-    def __init__(self, fleet, postgres, stack):
-        self.fleet, self.postgres = fleet, postgres
-        self.replicas = [fleet.replica(lease_s=LEASE_S) for _ in range(REPLICAS)]
+    def __init__(self, fleet, postgres, store, stack):
+        self.fleet, self.postgres, self.store, self.blob_url = fleet, postgres, store, store.s3.new_bucket()
+        self.store_is_sound = threading.Lock()
+        self.replicas = [fleet.replica(lease_s=LEASE_S, blob_url=self.blob_url) for _ in range(REPLICAS)]
         ports = [replica.port for replica in self.replicas]
         # Each balancer prefers another replica, so that both carry load.
         self.urls = [stack.enter_context(closing(LoadBalancer(order))).url for order in (ports, ports[::-1])]
@@ -57,7 +62,27 @@ class Chaos:
         _kill_and_restart(worker)
 
     def kill_replica(self, replica):
-        _kill_and_restart(replica)
+        with self.store_is_sound:  # a replica refuses to start without its store
+            _kill_and_restart(replica)
+
+    def store_down(self, _):
+        self._break_store(lambda method, path: 503)
+
+    def store_forgets(self, _):
+        self._break_store(lambda method, path: 404)
+
+    def store_flips_bits(self, _):
+        self._break_store(lambda method, path: "flip" if method == "GET" and random.random() < 0.3 else None)
+
+    def store_flickers(self, _):
+        self._break_store(lambda method, path: random.choice([404, 500]) if random.random() < 0.2 else None)
+
+    def _break_store(self, fault):
+        with self.store_is_sound:
+            self.store.fault = fault
+            time.sleep(3)
+            self.store.fault = lambda method, path: None
+        time.sleep(5)
 
     def freeze_worker(self, worker):
         worker.process.send_signal(signal.SIGSTOP)
@@ -96,7 +121,8 @@ class Chaos:
         if is_duplicate := dice.random() < 0.2:  # neighbours ask for the same, so that some join work in flight
             level, model_index = divmod(number // REQUESTS_PER_DUPLICATE, MODELS)
             model_id, flags = model_ids[model_index], f"--builderOptimizationLevel={level % 4}"
-        build = _through_outages(client.submit, model_id, trtexec=flags, cache=is_duplicate)
+        asked = {"trtexec": flags, "cache": is_duplicate, "name": f"request {number}"}
+        build = _through_outages(client.submit, model_id, idempotency_key=f"{seed}-{number}", **asked)
         if dice.random() < 0.1:
             time.sleep(dice.uniform(0, 8))
             try:
@@ -104,7 +130,10 @@ class Chaos:
             except ServiceError as error:
                 if error.problem.code != "wrong-state":  # it had ended already
                     raise
-        return client.wait(build.id, PATIENCE_S)
+        ended = client.wait(build.id, PATIENCE_S)
+        if ended.engine:  # through the faults too; the client checks the hash
+            _through_outages(client.download_engine, ended.id, self.fleet.folder / f"{number}.engine").unlink()
+        return ended
 
     def tracebacks(self):
         paths = self.fleet.folder.glob("*/*.log")
@@ -137,6 +166,9 @@ def audit_builds(client, builds, answered):
     """`answered` is each build as its requester last saw it."""
     final_states, violations = {build.id: build.state for build in builds}, []
     violations += [f"{seen.id} changed or vanished" for seen in answered if final_states.get(seen.id) != seen.state]
+    violations += [
+        f"{name} made {count} builds" for name, count in Counter(b.name for b in builds).items() if count > 1
+    ]
     for build in builds:
         endings = [event.state for event in build.events if event.state not in ACTIVE_STATES]
         if endings != [build.state] or build.events[-1].state != build.state:
@@ -152,13 +184,14 @@ def audit_builds(client, builds, answered):
     return violations
 
 
-def audit_storage(service):
+def audit_storage(service, stored_keys):
     with service.database.read() as session:
         sha256s = session.scalars(select(BlobRow.sha256)).all()
-    is_ownerless = BlobChunkRow.storage_key.not_in(select(BlobRow.storage_key))
+        listed_keys = set(session.scalars(select(BlobRow.storage_key)))
     counts = {
         "orphaned blobs": _count(service, BlobRow, is_unreferenced()),
-        "orphaned chunks": _count(service, BlobChunkRow, is_ownerless),
+        "orphaned objects": sum(not key.startswith("installation-") for key in stored_keys - listed_keys),
+        "blobs marked as damaged": _count(service, BlobRow, BlobRow.damaged),
         "loose keys": _count(service, LooseKeyRow),
         "open attempts": _count(service, AttemptRow, AttemptRow.outcome.is_(None)),
         "wrong blobs": sum(hashlib.sha256(b"".join(service.blobs.read(key))).hexdigest() != key for key in sha256s),
@@ -173,6 +206,7 @@ def apply_load(chaos, build_count, seed):
     model_ids = [build.model.id for build in answered]
     # Faults overlap, since each front has its own thread.
     fronts = [(SERVER_FAULTS, chaos.replicas), (WORKER_FAULTS, chaos.workers[:2]), (WORKER_FAULTS, chaos.workers[2:])]
+    fronts.append((STORE_FAULTS, [None]))
     with ThreadPoolExecutor(len(fronts) + 1) as background, ThreadPoolExecutor(CLIENTS) as clients:
         beside = [background.submit(chaos.strike, *front, f"{seed}/front {n}") for n, front in enumerate(fronts)]
         beside.append(background.submit(chaos.collect_garbage))
@@ -200,7 +234,8 @@ def run(chaos, build_count, seed):
         last_gc = replica.cli("gc", "--grace-s", "0", "--json")
         last_gc.check_returncode()
         builds = list(replica.client.builds())  # also those whose acceptance never reached the requester
-        violations = audit_builds(replica.client, builds, answered) + audit_storage(service)
+        stored_keys = {item["path"] for item in obstore.list(S3Store.from_url(chaos.blob_url)).collect()}
+        violations = audit_storage(service, stored_keys) + audit_builds(replica.client, builds, answered)
         with service.database.read() as session:
             outcomes = Counter(session.scalars(select(AttemptRow.outcome)))
     return {
@@ -223,7 +258,7 @@ def run(chaos, build_count, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--builds", type=int, default=300)
+    parser.add_argument("--builds", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--keep-logs", action="store_true", help="They are kept anyway after a violation.")
     arguments = parser.parse_args()
@@ -232,7 +267,9 @@ def main():
     with ExitStack() as stack:
         postgres, broker = stack.enter_context(closing(Postgres())), stack.enter_context(closing(Broker()))
         fleet = stack.enter_context(closing(Fleet(folder, postgres.new_database(), broker)))
-        figures = run(Chaos(fleet, postgres, stack), arguments.builds, arguments.seed)
+        store = stack.enter_context(closing(FlakyS3(stack.enter_context(closing(S3())))))
+        os.environ.update(store.s3.environment, AWS_ENDPOINT=store.endpoint)
+        figures = run(Chaos(fleet, postgres, store, stack), arguments.builds, arguments.seed)
     print(json.dumps(figures, indent=2))
     if not (figures["violations"] or arguments.keep_logs):
         shutil.rmtree(folder)

@@ -1,4 +1,4 @@
-"""PostgreSQL, Redis, an S3 server and a load balancer, started on loopback by the tests."""
+"""PostgreSQL, Redis, nginx, an S3 server and a load balancer, started on loopback by the tests."""
 
 import itertools
 import os
@@ -9,8 +9,10 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import httpx
@@ -116,6 +118,58 @@ class S3(_Listener):
         return f"s3://{name}/engines"
 
 
+class Nginx(_Listener):
+    def __init__(self, folder, http_block):
+        """`http_block` is the configuration, in which the port 8080 is replaced by a free one."""
+        program = _require(shutil.which("nginx") or shutil.which("/usr/sbin/nginx"), "nginx")
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        folders = "".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)
+        block = http_block.replace("listen 8080", f"listen 127.0.0.1:{self.port}")
+        main = f"daemon off; master_process off; pid {folder}/nginx.pid; events {{}}"
+        (folder / "nginx.conf").write_text(f"{main} http {{ access_log off; {folders}\n{block}\n}}")
+        self.command = [program, "-e", folder / "nginx.log", "-c", folder / "nginx.conf"]
+        self.start()
+
+
+class FlakyS3(ThreadingHTTPServer):
+    """Stands before an S3 server. `fault` is asked about each request, and gives a status, "flip" or None."""
+
+    def __init__(self, s3):
+        super().__init__(("127.0.0.1", 0), _FlakyS3Handler)
+        self.s3, self.fault, self.endpoint = s3, lambda method, path: None, f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def handle_error(self, *_):
+        """A client that is killed in mid-request is no fault of this server."""
+
+    def close(self):
+        self.shutdown()
+        self.server_close()
+
+
+class _FlakyS3Handler(BaseHTTPRequestHandler):
+    def relay(self):
+        body, fault = (
+            self.rfile.read(int(self.headers.get("Content-Length", 0))),
+            self.server.fault(self.command, self.path),
+        )
+        status, headers, content = fault, [("Content-Length", "0")], b""
+        if not isinstance(fault, int):
+            with closing(HTTPConnection("127.0.0.1", self.server.s3.port)) as upstream:
+                upstream.request(self.command, self.path, body, dict(self.headers))
+                answer = upstream.getresponse()
+                status, headers, content = answer.status, answer.getheaders(), answer.read()
+        self.send_response_only(status)
+        for header in headers:
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(bytes([content[0] ^ 1]) + content[1:] if fault == "flip" and content else content)
+
+    do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = relay
+
+
 @dataclass
 class Hold:
     marker: bytes
@@ -128,7 +182,7 @@ class LoadBalancer:
     """Passes each connection to the first of `ports` that listens, and can pause one request on its way."""
 
     def __init__(self, ports):
-        self.ports, self._hold = ports, None
+        self.ports, self._hold, self._losses = ports, None, []
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
@@ -137,6 +191,16 @@ class LoadBalancer:
         """Pauses the next request whose head holds `marker`, once `after_bytes` of it have passed."""
         self._hold = Hold(marker, after_bytes)
         return self._hold
+
+    @contextmanager
+    def losing_answers(self, marker, count):
+        """Drops the connection in place of the next `count` messages that hold `marker`."""
+        self._losses = [marker] * count
+        try:
+            yield
+            assert len(self._losses) < count, "nothing was lost"
+        finally:
+            self._losses = []
 
     def close(self):
         self._listener.shutdown(socket.SHUT_RDWR)
@@ -163,6 +227,9 @@ class LoadBalancer:
         hold, passed_bytes = None, 0
         with suppress(OSError):
             while data := source.recv(1 << 16):
+                if (losses := self._losses) and losses[-1] in data:
+                    losses.pop()
+                    break
                 if (waiting := self._hold) and waiting.marker in data:
                     hold, self._hold, passed_bytes = waiting, None, 0
                 if hold and passed_bytes >= hold.after_bytes:

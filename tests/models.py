@@ -3,6 +3,7 @@
 import itertools
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 from engine_service.graph.example import example_model
@@ -18,13 +19,22 @@ def from_text(body, opset=17, domains=""):
 
 def save(model, folder, name="model.onnx"):
     """Each saved model is new to the cache."""
-    model.doc_string = f"{folder} {next(_serials)}"
+    model.graph.name = f"{folder} {next(_serials)}"
     onnx.save(model, folder / name)
     return folder / name
 
 
 def small(folder, name="model.onnx", batch=1):
     return save(example_model(batch), folder, name)
+
+
+def tiny(scale=1.0):
+    """Models of different scales give different engines."""
+    model = from_text("g (float[1,8] x) => (float[1,8] y) { [first] h = MatMul (x, w) [second] y = Tanh (h) }")
+    model.graph.initializer.append(
+        onnx.numpy_helper.from_array(np.arange(64, dtype="f").reshape(8, 8) * scale / 64, "w")
+    )
+    return model
 
 
 def slow(folder):

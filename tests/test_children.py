@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from engine_service.children.exchange import ChildContext, ChildDied
-from engine_service.graph.contracts import DescribeRequest, ModelDescription
+from engine_service.graph.contracts import Described, DescribeRequest
 from engine_service.graph.tasks import run_task
 from tests import models
 from tests.servers import eventually, has_ended
@@ -17,7 +17,7 @@ from tests.servers import eventually, has_ended
 def describe(folder, path, memory_limit_bytes=1 << 40, should_stop=lambda: False):
     with tempfile.TemporaryFile() as output:
         request = DescribeRequest(model_path=path, outline_path=folder / "outline")
-        return run_task(request, ModelDescription, ChildContext(folder, output, memory_limit_bytes, should_stop))
+        return run_task(request, Described, ChildContext(folder, output, memory_limit_bytes, should_stop)).description
 
 
 def fork_server():

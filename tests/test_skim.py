@@ -1,5 +1,7 @@
 """Skimming a model gives what a full parse gives, less the weights."""
 
+import hashlib
+
 import numpy as np
 import pytest
 from google.protobuf.message import DecodeError
@@ -35,12 +37,13 @@ def parsed_without_weights(content):
     except DecodeError:
         return None
     for tensor in filter(is_weight, model.graph.initializer):
-        tensor.ClearField("raw_data")
+        if tensor.HasField("raw_data"):
+            tensor.raw_data = hashlib.sha256(tensor.raw_data).digest()
     return model if model.HasField("graph") else None
 
 
 def test_only_weights_are_left_out(skim):
-    assert [len(tensor.raw_data) for tensor in skim(CONTENT).graph.initializer] == [8, 0]
+    assert [len(tensor.raw_data) for tensor in skim(CONTENT).graph.initializer] == [8, 32]
     assert skim(CONTENT * 2) == parsed_without_weights(CONTENT * 2)  # protobuf merges repeated messages
 
 

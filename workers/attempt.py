@@ -49,7 +49,13 @@ def run_attempt(
         if report.error == _DISK_FULL:
             models.shrink(0)
         report.log_size_bytes = lease.shipped_bytes
-        lease.persist(partial(client.finish, report))
+        try:
+            lease.persist(partial(client.finish, report))
+        except ServiceError as error:
+            if error.status == 503 or error.problem.code == "stale-attempt":
+                raise
+            # The report itself is refused. Silence would cost all three attempts, and hide the reason.
+            client.finish(AttemptReport(outcome="failed", log_size_bytes=0, error=report.error or error.problem))
 
 
 def _deliver(bench: Workbench) -> None:
@@ -59,9 +65,12 @@ def _deliver(bench: Workbench) -> None:
         raise _log_too_large(bench)
     for role, path in bench.outputs.items() if bench.report.outcome in ("succeeded", "failed") else ():
         lease.show_phase(f"Storing the {role}")
-        lease.persist(
-            partial(bench.client.upload_output, role, path, bench.engine_sha256 if role == "engine" else None)
-        )
+        sha256 = bench.engine_sha256 if role == "engine" else None
+        try:
+            lease.persist(partial(bench.client.upload_output, role, path, sha256))
+        except ServiceError as error:
+            error.problem.message = f"The {role} was made, but could not be stored. {error.problem.message}"
+            raise
 
 
 def _log_too_large(bench: Workbench) -> ServiceError:

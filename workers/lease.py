@@ -22,7 +22,8 @@ _LONGEST_LOG_INTERVAL_S = 30.0
 _WAIT_PER_ANSWER_TIME = 10
 _LONGEST_RETRY_WAIT_S = 2.0
 # An internal error that keeps coming back is no outage, and waiting will not mend it.
-_INTERNAL_ERROR_TRIES = 5
+_INTERNAL_ERROR_TRIES = 7
+_LEAST_PATIENCE_S = 600.0
 _STOPPING_PATIENCE_S = 3.0
 
 
@@ -33,7 +34,7 @@ class Lease:
         self.shipped_bytes = 0
         self._client = client
         self._releasing = releasing
-        self._started_at = time.monotonic()
+        self._started_at = self._last_missed_beat_at = time.monotonic()
         self._server_verdict: StopReason | None = None
         self._closed = threading.Event()
         self._shipping = threading.Lock()
@@ -69,8 +70,11 @@ class Lease:
         return "timeout" if time.monotonic() - self._started_at > self.timeout_s else None
 
     def persist(self, request: Callable[[], Answer]) -> Answer:
-        """Repeats a request for as long as the server is away, unless this worker is stopping."""
-        wait_s, internal_errors, give_up_at = 0.1, 0, float("inf")
+        """Repeats a request for as long as the server is away, unless this worker is stopping.
+
+        If the server answers heartbeats and fails only this request, it gets as long as the build itself may take.
+        """
+        wait_s, internal_errors, give_up_at, started_at = 0.1, 0, float("inf"), time.monotonic()
         while True:
             try:
                 return request()
@@ -79,6 +83,8 @@ class Lease:
                 if self._releasing.is_set():
                     give_up_at = min(give_up_at, time.monotonic() + _STOPPING_PATIENCE_S)
                 is_passing = error.status in (408, 500, 503) or error.problem.code == "upload-incomplete"
+                in_touch_s = time.monotonic() - max(started_at, self._last_missed_beat_at)
+                is_passing &= in_touch_s < max(self.timeout_s, _LEAST_PATIENCE_S)
                 if not is_passing or internal_errors >= _INTERNAL_ERROR_TRIES or time.monotonic() > give_up_at:
                     raise
                 logger.warning("Will retry: %s", error)
@@ -95,7 +101,11 @@ class Lease:
                 self.shipped_bytes += len(text)
 
     def _beat(self) -> None:
-        reply = self._client.heartbeat(self.phase)
+        try:
+            reply = self._client.heartbeat(self.phase)
+        except ServiceError:
+            self._last_missed_beat_at = time.monotonic()
+            raise
         self.timeout_s = reply.timeout_s
         if reply.cancel:
             self._server_verdict = "cancelled"

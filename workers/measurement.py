@@ -7,9 +7,11 @@ from typing import Any
 
 from engine_service.children.exchange import ChildDied
 from engine_service.errors import Finding, ServiceError
+from engine_service.graph.accuracy.threshold import CHECK_IS_OFF
 from engine_service.graph.contracts import Accuracy, EngineOutputsRequest, Preparation, Verdict
 from engine_service.graph.tasks import run_task
 from engine_service.wire.builds import Measurement
+from engine_service.wire.work import MEASURING_IS_OFF
 from workers.preparation import prepare
 from workers.workbench import Workbench
 
@@ -21,7 +23,7 @@ def reason_not_to_measure(bench: Workbench) -> str | None:
     if device is None:
         return "this worker has no GPU"
     if not options.measure:
-        return "measuring was turned off"
+        return MEASURING_IS_OFF
     if options.dla_standalone:
         return "TensorRT cannot load a standalone DLA loadable"
     if options.runtime_platform != "same_as_build":
@@ -62,7 +64,7 @@ def measure_engine(bench: Workbench, model_path: Path, preparation: Preparation 
         return
     bench.report.layer_times_ms = answer["timing"].pop("layer_times_ms")
     bench.report.measurement = Measurement(device=device.name, accuracy=verdict.accuracy, **answer["timing"])
-    facts.check = f"Loaded and run on {device.name}. Outputs: {verdict.accuracy.summary}"
+    facts.check = bench.report.measurement.engine_check
     bench.record(verdict.findings)
 
 
@@ -70,7 +72,7 @@ def _compare(bench: Workbench, preparation: Preparation, answer: dict[str, Any])
     options = bench.client.assignment.options
     reasons = [
         options.timing_only and "its INT8 scales are invented.",
-        not options.check_accuracy and "check_accuracy is off.",
+        not options.check_accuracy and CHECK_IS_OFF,
         not answer["outputs"] and (preparation.no_reference_reason or "there are no reference outputs."),
         answer["incomparable"] and f"{', '.join(answer['incomparable'])} has a packed layout or is quantized.",
     ]

@@ -9,6 +9,7 @@ from engine_service.files import file_sha256
 from engine_service.graph.contracts import Preparation
 from engine_service.wire.manifest import EngineFacts
 from engine_service.wire.names import OUTPUT_FILENAMES
+from engine_service.wire.work import StoredEngine
 from workers.measurement import measure_engine, reason_not_to_measure
 from workers.model_cache import ModelCache
 from workers.preparation import needs_preparation, prepare
@@ -27,6 +28,9 @@ def _build_and_measure(bench: Workbench, model_path: Path) -> None:
     assignment = bench.client.assignment
     for option, file in assignment.input_files.items():
         bench.fetch_input(option, file)
+    bench.report.checked_samples = assignment.options.check_accuracy and "samples" in assignment.input_files
+    if assignment.stored_engine and _check_stored_engine(bench, model_path, assignment.stored_engine):
+        return
     timing_cache = SharedTimingCache(bench)
     # The builder judges the model as it is first, so that nothing is repaired without need.
     try:
@@ -40,6 +44,26 @@ def _build_and_measure(bench: Workbench, model_path: Path) -> None:
     measure_engine(bench, model_path, preparation)
     bench.offer("engine")
     bench.report.outcome = "succeeded"
+
+
+def _check_stored_engine(bench: Workbench, model_path: Path, stored: StoredEngine) -> bool:
+    """Runs this request's checks on an engine that an earlier one built. Returns False if it cannot be fetched."""
+    bench.report.engine = stored.facts.model_copy(update={"check": "It was stored by an earlier build."})
+    measures = reason_not_to_measure(bench) is None
+    try:
+        if measures:
+            bench.download(stored.file, bench.children.scratch_dir / "engine")
+    except ServiceError as error:
+        if error.problem.code not in ("not-found", "blob-damaged"):
+            raise
+        return False
+    bench.say(f"The engine {stored.file.sha256} is stored already, so only its checks are run.")
+    preparation = prepare(bench, model_path, repair=stored.was_repaired, export_batches=measures)
+    bench.report.repairs, bench.report.accuracy = preparation.repairs, preparation.accuracy
+    bench.record(preparation.findings)
+    measure_engine(bench, model_path, preparation)
+    bench.report.outcome, bench.report.reused_engine = "succeeded", True
+    return True
 
 
 def _require_unchanged_plugins(bench: Workbench) -> None:

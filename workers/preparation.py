@@ -14,7 +14,7 @@ def needs_preparation(options: BuildOptions, target: Target) -> bool:
     types_asked = any(entry.type for entry in (*options.input_formats, *options.output_formats))
     rewrites = target.is_strongly_typed(options) and (types_asked or options.layer_precisions)
     edits = options.cut_inputs or options.cut_outputs or options.fixed_shapes
-    return bool(rewrites or edits or options.reduced_precisions)
+    return bool(rewrites or edits or options.reduced_precisions or (options.samples and options.check_accuracy))
 
 
 def prepare(bench: Workbench, model_path: Path, *, repair: bool, export_batches: bool) -> Preparation:

@@ -8,6 +8,7 @@ from typing import Any
 from engine_service.children.exchange import ChildContext
 from engine_service.client.work import AttemptClient
 from engine_service.errors import Finding, Problem, ServiceError
+from engine_service.graph.contracts import REWRITE_VERSION
 from engine_service.wire.common import StoredFile
 from engine_service.wire.work import AttemptReport, OutputRole
 from workers.builder.console import log_line
@@ -27,7 +28,9 @@ class Workbench:
     lease: Lease
     installation: Installation
     children: ChildContext
-    report: AttemptReport = field(default_factory=lambda: AttemptReport(outcome="failed", log_size_bytes=0))
+    report: AttemptReport = field(
+        default_factory=lambda: AttemptReport(outcome="failed", log_size_bytes=0, rewrite_version=REWRITE_VERSION)
+    )
     outputs: dict[OutputRole, Path] = field(default_factory=dict)
     engine_sha256: str | None = None
     """Of the bytes as they left the builder."""

@@ -18,7 +18,7 @@ PUBLIC = "public"
 # A worker's token is for worker routes only, and no other token opens those.
 _GRANTS = {"read": {"read"}, "build": {"read", "build"}, "admin": {"read", "build", "admin"}, "worker": {"worker"}}
 _HOST_HEADER = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([A-Za-z0-9.-]+))(?::\d+)?")
-_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
+_PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
 
 
 def is_loopback(host: str) -> bool:
@@ -89,6 +89,8 @@ def _require_local_caller(request: Request) -> None:
         raise _foreign("names a host other than this machine")
     if any(name in request.headers for name in _PROXY_HEADERS):
         raise _foreign("came through a proxy")
+    if request.scope.get("http_version") == "1.0":  # all that gives away nginx's bare proxy_pass
+        raise _foreign("uses HTTP/1.0, as a proxy does")
     require_same_origin(request)
 
 

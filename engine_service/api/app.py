@@ -28,8 +28,8 @@ from engine_service.api.access import Access
 from engine_service.api.error_handlers import install_error_handlers
 
 API_PREFIX = "/api/v1"
-# Each transfer holds a thread, so anyio's default of 40 would let slow clients starve heartbeats.
-_REQUEST_THREADS = 400
+# Uploads and submissions may wait for a child process or a slow store, so they get only part of the threads.
+_REQUEST_THREADS, _BUILD_THREADS = 400, 200
 _SECURITY_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'; form-action 'self'",
     "X-Content-Type-Options": "nosniff",
@@ -51,7 +51,8 @@ class _SecurityHeaders:
 
 
 @asynccontextmanager
-async def _lifespan(_: FastAPI) -> AsyncIterator[None]:
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    app.state.build_turns = anyio.Semaphore(_BUILD_THREADS)
     anyio.to_thread.current_default_thread_limiter().total_tokens = _REQUEST_THREADS
     yield
 

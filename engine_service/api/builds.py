@@ -1,17 +1,19 @@
 """Routes that create, find and end builds."""
 
-import time
+import asyncio
 from typing import Annotated
 
-from fastapi import Depends, Query, Response
+from fastapi import Depends, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
+from engine_service.api.bodies import wait_for_hang_up
 from engine_service.api.build_form import FORM_BODY
-from engine_service.api.routing import CallerName, PageSize, ServiceDep, router_for
+from engine_service.api.routing import PageSize, RequesterDep, ServiceDep, router_for
 from engine_service.builds import history, preflight, removal, submit
+from engine_service.builds.service import Service
 from engine_service.wire.builds import Build, Check
 from engine_service.wire.common import Page
-from engine_service.wire.names import BuildState
+from engine_service.wire.names import ACTIVE_STATES, BuildState
 from engine_service.wire.requests import BuildFilter, BuildRequest
 
 reading, writing = router_for("read", "builds"), router_for("build", "builds")
@@ -41,9 +43,9 @@ def _accepted(build: Build, response: Response) -> Build:
     responses={200: {"model": Build, "description": "From the cache"}},
     openapi_extra=FORM_BODY,
 )
-def create_build(service: ServiceDep, body: BuildRequest, response: Response, caller: CallerName) -> Build:
+def create_build(service: ServiceDep, body: BuildRequest, response: Response, requester: RequesterDep) -> Build:
     """Takes JSON, or a form that carries the model itself: `curl -F model=@m.onnx -F trtexec=--fp16`."""
-    return _accepted(submit.submit_build(service, body, caller), response)
+    return _accepted(submit.submit_build(service, body, requester), response)
 
 
 @writing.post("/checks")
@@ -66,16 +68,25 @@ def list_builds(
 @reading.get("/builds/{build_id}")
 async def get_build(
     service: ServiceDep,
+    request: Request,
     build_id: str,
     wait: Annotated[float, Query(ge=0, le=86400, description="Seconds to wait for the build to end.")] = 0,
 ) -> Build:
-    deadline = time.monotonic() + wait
-    with service.changes.subscribe() as changes:
-        while (remaining_s := deadline - time.monotonic()) > 0 and not service.changes.closing:
-            if not await run_in_threadpool(history.is_active, service, build_id):
-                break
-            await changes.wait(remaining_s)
+    if wait:
+        waits = [asyncio.create_task(each) for each in (_wait_for_end(service, build_id), wait_for_hang_up(request))]
+        try:
+            await asyncio.wait(waits, timeout=wait, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in waits:
+                task.cancel()
     return await run_in_threadpool(history.get_build, service, build_id)
+
+
+async def _wait_for_end(service: Service, build_id: str) -> None:
+    with service.changes.watch(build_id) as watch:
+        await watch.wait()
+        while watch.status and watch.status.state in ACTIVE_STATES:
+            await watch.wait()
 
 
 @writing.post("/builds/{build_id}/cancel")
@@ -87,9 +98,9 @@ def cancel_build(service: ServiceDep, build_id: str) -> Build:
 @writing.post(
     "/builds/{build_id}/retry", status_code=202, responses={200: {"model": Build, "description": "From the cache"}}
 )
-def retry_build(service: ServiceDep, build_id: str, response: Response, caller: CallerName) -> Build:
+def retry_build(service: ServiceDep, build_id: str, response: Response, requester: RequesterDep) -> Build:
     """Answers with a new build."""
-    return _accepted(submit.retry_build(service, build_id, caller), response)
+    return _accepted(submit.retry_build(service, build_id, requester), response)
 
 
 @writing.delete("/builds/{build_id}", status_code=204)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import Query
 
-from engine_service.api.routing import RAW_BODY, RawBody, ServiceDep, router_for
+from engine_service.api.routing import RAW_BODY, ServiceDep, Upload, router_for
 from engine_service.builds import imports
 from engine_service.wire.builds import BuildList
 from engine_service.wire.common import Name
@@ -16,12 +16,12 @@ router = router_for("build", "logs")
 @router.post("/imports", status_code=201, openapi_extra=RAW_BODY)
 def import_log(
     service: ServiceDep,
-    body: RawBody,
+    upload: Upload,
     name: Name = "imported log",
     label: Annotated[tuple[str, ...], Query(description="KEY=VALUE")] = (),
 ) -> BuildList:
     """The body is a TensorRT log, gzipped or not, or inspector or profile JSON. Each run in it becomes a build."""
-    return imports.import_log(service, body, name, read_labels(label))
+    return imports.import_log(service, upload, name, read_labels(label))
 
 
 @router.post("/builds/{build_id}/reparse")

@@ -4,10 +4,11 @@ from typing import Annotated
 
 from fastapi import Query
 
-from engine_service.api.routing import RAW_BODY, PageSize, RawBody, ServiceDep, Sha256Query, router_for
+from engine_service.api.routing import RAW_BODY, PageSize, ServiceDep, Sha256Query, Upload, router_for
 from engine_service.builds import files, models
+from engine_service.files import read_pieces
 from engine_service.wire.common import Name, Page, StoredFile
-from engine_service.wire.models import Model, ModelFiles
+from engine_service.wire.models import Model, ModelChange, ModelFiles
 
 reading, writing = router_for("read", "models"), router_for("build", "models")
 routers = (reading, writing)
@@ -16,15 +17,15 @@ routers = (reading, writing)
 @writing.post("/models", status_code=201, openapi_extra=RAW_BODY)
 def upload_model(
     service: ServiceDep,
-    body: RawBody,
-    name: Annotated[Name, Query(examples=["detector"])] = "model",
+    upload: Upload,
+    name: Annotated[Name | None, Query(examples=["detector"])] = None,
     sha256: Sha256Query = None,
 ) -> Model:
     """The body is the .onnx file, or a zip or tar archive of it with its external data.
 
     To skip the upload, first ask for `/models/{its SHA-256}`.
     """
-    return models.upload_model(service, body, name, sha256)
+    return models.upload_model(service, upload, name, sha256)
 
 
 @reading.get("/models")
@@ -37,10 +38,16 @@ def get_model(service: ServiceDep, model_id: str) -> Model:
     return models.get_model(service, model_id)
 
 
+@writing.patch("/models/{model_id}")
+def rename_model(service: ServiceDep, model_id: str, body: ModelChange) -> Model:
+    """For a client that skips the upload of a known model. Earlier builds keep their names."""
+    return models.rename_model(service, model_id, body.name)
+
+
 @writing.post("/models/{model_id}/files", status_code=201)
 def add_model_files(service: ServiceDep, model_id: str, body: ModelFiles) -> Model:
     """Joins uploaded files to a model as its external data. The answer is a model with an id of its own."""
-    return models.add_model_files(service, model_id, body.files)
+    return models.add_model_files(service, model_id, body.files, body.name)
 
 
 @writing.delete("/models/{model_id}", status_code=204)
@@ -49,9 +56,9 @@ def delete_model(service: ServiceDep, model_id: str) -> None:
 
 
 @writing.post("/files", status_code=201, openapi_extra=RAW_BODY)
-def upload_file(service: ServiceDep, body: RawBody, sha256: Sha256Query = None) -> StoredFile:
+def upload_file(service: ServiceDep, upload: Upload, sha256: Sha256Query = None) -> StoredFile:
     """External data, samples, or a calibration or timing cache."""
-    return files.upload_file(service, body, sha256)
+    return files.upload_file(service, read_pieces(upload), sha256)
 
 
 @writing.get("/files/{sha256}")

@@ -52,14 +52,15 @@ def get_log(
         content = started(service.blobs.read(place.original_sha256, offset))
         return StreamingResponse(content, media_type="application/octet-stream", headers=attachment("original.log"))
     if follow:
-        return StreamingResponse(_follow(service, build_id, attempt, place.log_id, offset), media_type=_TEXT)
+        text = _follow(service, build_id, attempt, place.log_id, offset)
+        return StreamingResponse(text, media_type=_TEXT, headers={"X-Accel-Buffering": "no"})  # or nginx holds it back
     return StreamingResponse(started(service.logs.read(place.log_id, offset)) if place.log_id else (), media_type=_TEXT)
 
 
 async def _follow(
     service: Service, build_id: str, attempt: int | None, log_id: int | None, offset: int
 ) -> AsyncIterator[bytes]:
-    with service.changes.subscribe() as changes:
+    with service.changes.watch(build_id) as watch:
         while True:
             # The state is read first: once it says complete, the read after it has the last line.
             place = await run_in_threadpool(results.find_log, service, build_id, attempt)
@@ -72,4 +73,4 @@ async def _follow(
             elif place.is_complete or service.changes.closing:
                 return
             else:
-                await changes.wait()
+                await watch.wait()

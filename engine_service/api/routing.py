@@ -1,22 +1,23 @@
 """Routes that check the caller and the body's size before FastAPI reads any of the body."""
 
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack
+from pathlib import Path
 from typing import Annotated, Any
 
-import anyio
-from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.routing import APIRoute
-from starlette.types import Message
 
 from engine_service.api.access import PUBLIC
+from engine_service.api.bodies import bounded, spooled_body
 from engine_service.builds.service import Service
+from engine_service.builds.submit import Requester
 from engine_service.errors import ServiceError
-from engine_service.options.json_text import read_json_object
 from engine_service.settings import limit_exceeded
 from engine_service.wire.common import ErrorBody
+from engine_service.wire.names import IDEMPOTENCY_HEADER
 
-_STALLED_UPLOAD_S = 120
 _DEFAULT_PAGE_SIZE = 100
 
 RAW_BODY = {
@@ -40,13 +41,21 @@ class GuardedRoute(APIRoute):
             request.state.caller = await run_in_threadpool(request.app.state.access.authorize, request, self.role)
             if "\x00" in request.scope["path"] or b"%00" in request.scope["query_string"]:
                 raise ServiceError("invalid-request", "The URL holds a NUL character.", "Remove it.")
-            takes_json = self.body_field is not None
-            request = _bounded(request, is_json=takes_json or self.role == PUBLIC)
-            if takes_json and not await request.body():
-                raise ServiceError("invalid-request", "The body is empty.", "Send a JSON object, as with curl -d.")
-            return await handler(request)
+            request = bounded(request, is_json=self.body_field is not None or self.role == PUBLIC)
+            async with AsyncExitStack() as stack:
+                await self.receive_body(request, stack)
+                if self.role == "build":  # these may wait for a child process, and must leave threads for heartbeats
+                    await stack.enter_async_context(request.app.state.build_turns)
+                return await handler(request)
 
         return guarded
+
+    async def receive_body(self, request: Request, stack: AsyncExitStack) -> None:
+        """Waits for the whole body, so that the route's thread need not."""
+        if self.body_field is not None and not await request.body():
+            raise ServiceError("invalid-request", "The body is empty.", "Send a JSON object, as with curl -d.")
+        if any(dependency.call is _upload for dependency in self.dependant.dependencies):
+            request.state.upload = await stack.enter_async_context(spooled_body(request))
 
 
 def router_for(role: str, tag: str, route_class: type[GuardedRoute] = GuardedRoute) -> APIRouter:
@@ -57,34 +66,6 @@ def router_for(role: str, tag: str, route_class: type[GuardedRoute] = GuardedRou
     )
 
 
-class _JsonRequest(Request):
-    async def json(self) -> dict[str, Any]:
-        return read_json_object(await self.body(), "The body")
-
-
-def _bounded(request: Request, *, is_json: bool) -> Request:
-    setting = "max_json_bytes" if is_json else "max_upload_bytes"
-    limit_bytes = getattr(request.app.state.service.settings, setting)
-    if int(request.headers.get("content-length", 0)) > limit_bytes:
-        raise limit_exceeded("The request body", setting, limit_bytes)
-    received_bytes = 0
-
-    async def receive() -> Message:
-        nonlocal received_bytes
-        with anyio.move_on_after(_STALLED_UPLOAD_S):
-            message = await request.receive()
-            received_bytes += len(message.get("body", b""))
-            if received_bytes > limit_bytes:
-                raise limit_exceeded("The request body", setting, limit_bytes)
-            return message
-        raise ServiceError("upload-incomplete", "The upload stalled.", "Send it again.", status=408)
-
-    if is_json:  # `curl -d` calls its JSON a form
-        headers = [header for header in request.scope["headers"] if header[0] != b"content-type"]
-        request.scope["headers"] = [*headers, (b"content-type", b"application/json")]
-    return _JsonRequest(request.scope, receive)
-
-
 async def _service(request: Request) -> Service:
     service: Service = request.app.state.service
     return service
@@ -93,29 +74,26 @@ async def _service(request: Request) -> Service:
 ServiceDep = Annotated[Service, Depends(_service)]
 
 
-async def _caller_name(request: Request) -> str | None:
-    name: str | None = request.state.caller.name
-    return name
+IdempotencyKey = Annotated[
+    str | None,
+    Header(alias=IDEMPOTENCY_HEADER, max_length=255, description="A repeat with the same key gets the first result."),
+]
 
 
-CallerName = Annotated[str | None, Depends(_caller_name)]
+async def _requester(request: Request, key: IdempotencyKey = None) -> Requester:
+    return Requester(request.state.caller.name, key)
 
 
-async def _raw_body(request: Request) -> Iterator[bytes]:
-    stream = request.stream()
-
-    async def next_piece() -> bytes:
-        pieces, size_bytes = [], 0
-        while size_bytes < 1 << 20 and (piece := await anext(stream, b"")):
-            pieces.append(piece)
-            size_bytes += len(piece)
-        return b"".join(pieces)
-
-    return iter(lambda: anyio.from_thread.run(next_piece), b"")
+RequesterDep = Annotated[Requester, Depends(_requester)]
 
 
-RawBody = Annotated[Iterator[bytes], Depends(_raw_body)]
-"""The body as it arrives, for a route that runs in a thread."""
+async def _upload(request: Request) -> Path:
+    path: Path = request.state.upload
+    return path
+
+
+Upload = Annotated[Path, Depends(_upload)]
+"""The raw body, as a file in a scratch folder of its own."""
 
 
 async def _page_size(service: ServiceDep, limit: Annotated[int | None, Query(ge=1)] = None) -> int:

@@ -2,7 +2,7 @@
 
 from fastapi import Response
 
-from engine_service.api.routing import CallerName, PageSize, ServiceDep, router_for
+from engine_service.api.routing import PageSize, RequesterDep, ServiceDep, router_for
 from engine_service.builds import sweeps
 from engine_service.wire.common import Page
 from engine_service.wire.sweeps import RebuildRequest, Sweep, SweepRequest, SweepSummary
@@ -12,20 +12,20 @@ routers = (reading, writing)
 
 
 @writing.post("/sweeps", status_code=202, responses={200: {"model": Sweep, "description": "A preview"}})
-def start_sweep(service: ServiceDep, body: SweepRequest, caller: CallerName, response: Response) -> Sweep:
+def start_sweep(service: ServiceDep, body: SweepRequest, requester: RequesterDep, response: Response) -> Sweep:
     response.status_code = 200 if body.preview else 202
-    return sweeps.start_sweep(service, body, caller)
+    return sweeps.start_sweep(service, body, requester)
 
 
 @writing.post(
     "/models/{model_id}/rebuild", status_code=202, responses={200: {"model": Sweep, "description": "A preview"}}
 )
 def rebuild_model(
-    service: ServiceDep, model_id: str, body: RebuildRequest, caller: CallerName, response: Response
+    service: ServiceDep, model_id: str, body: RebuildRequest, requester: RequesterDep, response: Response
 ) -> Sweep:
     """Builds each of the model's engines again for a target, as a sweep."""
     response.status_code = 200 if body.preview else 202
-    return sweeps.rebuild_model(service, model_id, body, caller)
+    return sweeps.rebuild_model(service, model_id, body, requester)
 
 
 @reading.get("/sweeps")
@@ -44,6 +44,6 @@ def cancel_sweep(service: ServiceDep, sweep_id: str) -> Sweep:
 
 
 @writing.post("/sweeps/{sweep_id}/retry")
-def retry_sweep(service: ServiceDep, sweep_id: str, caller: CallerName) -> Sweep:
+def retry_sweep(service: ServiceDep, sweep_id: str, requester: RequesterDep) -> Sweep:
     """Submits again each cell that failed, was cancelled or was refused."""
-    return sweeps.retry_sweep(service, sweep_id, caller)
+    return sweeps.retry_sweep(service, sweep_id, requester)

@@ -3,11 +3,14 @@
 from typing import Annotated
 
 from fastapi import Depends, Header, Path, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
 
+from engine_service.api.bodies import body_pieces
 from engine_service.api.downloads import BINARY, blob_response
-from engine_service.api.routing import RAW_BODY, RawBody, ServiceDep, router_for
-from engine_service.builds import attempts, fleet, timing_caches
+from engine_service.api.routing import RAW_BODY, IdempotencyKey, ServiceDep, Upload, router_for
+from engine_service.builds import attempts, claims, fleet, timing_caches
 from engine_service.builds.attempts import AttemptKey
+from engine_service.files import read_pieces
 from engine_service.wire.common import StoredFile
 from engine_service.wire.work import (
     ATTEMPT_TOKEN_HEADER,
@@ -39,9 +42,9 @@ def announce_worker(service: ServiceDep, worker_id: WorkerId, body: Announcement
 
 
 @router.post("/workers/{worker_id}/claim")
-def claim(service: ServiceDep, worker_id: WorkerId) -> Assignment | None:
+def claim(service: ServiceDep, worker_id: WorkerId, key: IdempotencyKey = None) -> Assignment | None:
     """The most urgent queued work for any of the worker's targets, or null."""
-    return attempts.claim(service, worker_id)
+    return claims.claim(service, worker_id, key)
 
 
 @router.post("/attempts/{attempt_id}/heartbeat")
@@ -55,19 +58,21 @@ def download_input(service: ServiceDep, request: Request, key: Attempt, sha256: 
 
 
 @router.put("/attempts/{attempt_id}/log", openapi_extra=RAW_BODY)
-def append_log(service: ServiceDep, key: Attempt, offset: Annotated[int, Query(ge=0)], body: RawBody) -> LogPosition:
+async def append_log(
+    service: ServiceDep, key: Attempt, offset: Annotated[int, Query(ge=0)], request: Request
+) -> LogPosition:
     """Bytes before the stored size are skipped, so a request can be repeated."""
     position = LogPosition(size_bytes=offset)
-    for text in body:
-        position = attempts.append_log(service, key, offset, text)
+    async for text in body_pieces(request):
+        position = await run_in_threadpool(attempts.append_log, service, key, offset, text)
         offset += len(text)
     return position
 
 
 @router.put("/attempts/{attempt_id}/outputs/{role}", openapi_extra=RAW_BODY)
-def upload_output(service: ServiceDep, key: Attempt, role: OutputRole, sha256: str, body: RawBody) -> StoredFile:
+def upload_output(service: ServiceDep, key: Attempt, role: OutputRole, sha256: str, upload: Upload) -> StoredFile:
     attempts.require_current(service, key)
-    return attempts.store_output(service, key, role, body, sha256)
+    return attempts.store_output(service, key, role, read_pieces(upload), sha256)
 
 
 @router.get("/attempts/{attempt_id}/timing-cache")
@@ -78,10 +83,10 @@ def current_timing_cache(service: ServiceDep, key: Attempt) -> StoredFile | None
 
 @router.put("/attempts/{attempt_id}/timing-cache", status_code=204, openapi_extra=RAW_BODY)
 def replace_timing_cache(
-    service: ServiceDep, key: Attempt, sha256: str, body: RawBody, replaces: str | None = None
+    service: ServiceDep, key: Attempt, sha256: str, upload: Upload, replaces: str | None = None
 ) -> None:
     attempts.require_current(service, key)
-    timing_caches.replace_timing_cache(service, key, body, sha256, replaces)
+    timing_caches.replace_timing_cache(service, key, read_pieces(upload), sha256, replaces)
 
 
 @router.post("/attempts/{attempt_id}/finish", status_code=204)

@@ -70,15 +70,18 @@ def _encoding(head: bytes) -> str:
 
 
 def _gunzip(blocks: Iterable[bytes], max_text_bytes: int) -> Iterator[bytes]:
-    """Inflates every member. A damaged or cut-off archive gives the text before the damage."""
+    """Inflates every member, and refuses an archive that is damaged or cut off."""
     inflater = zlib.decompressobj(wbits=31)
     packed_bytes = text_bytes = 0
+    is_in_member = False
     for block in blocks:
         while True:
+            if not is_in_member and not (block := block.lstrip(b"\0")):  # tapes and some tools pad with zeros
+                break
             try:
-                text = inflater.decompress(block, 1 << 16)
-            except zlib.error:
-                return
+                text, is_in_member = inflater.decompress(block, 1 << 16), not inflater.eof
+            except zlib.error as error:
+                raise _damaged("its data is corrupt") from error
             rest = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
             packed_bytes += len(block) - len(rest)
             text_bytes += len(text)
@@ -96,3 +99,10 @@ def _gunzip(blocks: Iterable[bytes], max_text_bytes: int) -> Iterator[bytes]:
             block = rest
             if not (block or text):
                 break
+    if is_in_member:
+        raise _damaged("it is cut off")
+
+
+def _damaged(how: str) -> ServiceError:
+    hint = "Copy it again. Failing that, `gzip -dc FILE > part.log` saves the text before the damage."
+    return ServiceError("log-damaged", f"This gzip file is damaged: {how}. That says nothing about the build.", hint)

@@ -1,7 +1,6 @@
-"""A worker's attempt, from the claim to the report. Every step needs the attempt's token."""
+"""A worker's attempt, from its heartbeats to its report. Every step needs the attempt's token."""
 
 import hmac
-import secrets
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,21 +9,19 @@ from typing import Any
 from sqlalchemy import bindparam, select, update
 from sqlalchemy.orm import Session
 
-from engine_service.builds import metrics
-from engine_service.builds.models import model_view
 from engine_service.builds.outcomes import store_outcome
 from engine_service.builds.records import lock_job, not_found, stored_file
+from engine_service.builds.reuse import copy_result
 from engine_service.builds.runs import read_own_log
 from engine_service.builds.service import Service
 from engine_service.builds.tokens import token_sha256
-from engine_service.builds.transitions import close_attempt, drop_outputs, move_job, take_back
+from engine_service.builds.transitions import close_attempt, drop_outputs, move_job, requesters, take_back
 from engine_service.errors import ServiceError
-from engine_service.options.build_options import FILE_OPTIONS, BuildOptions
 from engine_service.settings import limit_exceeded
 from engine_service.store.database import now
-from engine_service.store.tables import AttemptRow, JobFileRow, JobRow, LogRow, ModelFileRow, WorkerRow
+from engine_service.store.tables import AttemptRow, JobFileRow, JobRow, LayerRow, LogRow, ModelFileRow
 from engine_service.wire.common import StoredFile
-from engine_service.wire.work import Assignment, AttemptReport, Heartbeat, HeartbeatReply, LogPosition, OutputRole
+from engine_service.wire.work import AttemptReport, Heartbeat, HeartbeatReply, LogPosition, OutputRole
 
 _HELD_JOB_ID = select(AttemptRow.job_id).filter_by(id=bindparam("key_id"), token_sha256=bindparam("key_sha256"))
 _UPDATE_HELD_JOB = (
@@ -38,59 +35,6 @@ _UPDATE_HELD_JOB = (
 class AttemptKey:
     attempt_id: str
     token: str
-
-
-def claim(service: Service, worker_id: str) -> Assignment | None:
-    with service.transaction() as session:
-        worker = session.get(WorkerRow, worker_id)
-        if worker is None:
-            raise not_found("worker", worker_id, "Announce the worker before claiming.")
-        job = session.scalar(
-            select(JobRow)
-            .where(JobRow.state == "queued", JobRow.target_id.in_(worker.target_ids))
-            .order_by(JobRow.priority.desc(), JobRow.id)
-            .limit(1)
-            .with_for_update(skip_locked=True)
-        )
-        return None if job is None else _start_attempt(service, session, job, worker)
-
-
-def _start_attempt(service: Service, session: Session, job: JobRow, worker: WorkerRow) -> Assignment:
-    assert job.model is not None
-    log = LogRow()
-    session.add(log)
-    session.flush()
-    at, token = now(session), secrets.token_urlsafe(32)
-    attempt = AttemptRow(
-        id=secrets.token_hex(8),
-        number=len(job.attempts) + 1,
-        token_sha256=token_sha256(token),
-        worker_id=worker.id,
-        worker_name=worker.name,
-        log_id=log.id,
-        started_at=at,
-    )
-    if not job.attempts:
-        metrics.queue_wait_s.labels(job.target_id).observe(at - job.created_at)
-    job.attempts.append(attempt)
-    job.attempt_id, job.log_id, job.lease_expires_at = attempt.id, log.id, at + service.settings.lease_s
-    move_job(session, job, "running", f"attempt {attempt.number} on {worker.name}")
-    model = model_view(job.model)
-    return Assignment(
-        attempt_id=attempt.id,
-        token=token,
-        target_id=str(job.target_id),
-        model_id=model.id,
-        onnx=model.onnx,
-        external_files=model.files,
-        input_files={file.role: stored_file(file.blob) for file in job.files if file.role in FILE_OPTIONS},
-        options=BuildOptions.model_validate(job.options),
-        repairable=job.repairable,
-        pins=job.pins or [],
-        timeout_s=job.timeout_s or service.settings.default_timeout_s,
-        lease_s=service.settings.lease_s,
-        max_log_bytes=service.settings.max_log_bytes,
-    )
 
 
 def _stale() -> ServiceError:
@@ -161,6 +105,7 @@ def find_input(service: Service, key: AttemptKey, sha256: str) -> StoredFile:
         job = current_job(session, key)
         assert job.model is not None and job.target is not None
         files: list[ModelFileRow | JobFileRow] = [*job.model.files, *job.files]
+        files += session.scalars(select(JobFileRow).filter_by(job_id=job.source_job_id, role="engine"))
         for blob in (job.model.onnx, job.target.timing_cache, *(file.blob for file in files)):
             if blob and blob.sha256 == sha256:
                 return stored_file(blob)
@@ -189,12 +134,15 @@ def finish(service: Service, key: AttemptKey, report: AttemptReport) -> None:
         raise _stale()
     with ExitStack() as stack:
         has_result = report.outcome in ("succeeded", "failed")
+        reuses = report.reused_engine and report.outcome == "succeeded"
         reading = read_own_log(service, attempt.job_id, attempt.log_id, succeeded=report.outcome == "succeeded")
-        records = stack.enter_context(reading) if has_result else iter(())
+        records = stack.enter_context(reading) if has_result and not reuses else iter(())
         session = stack.enter_context(service.transaction())
         attempt, job = hold_attempt(service, session, key)
         if not has_result or job.cancel_requested:
             take_back(session, job, report.outcome)
+        elif reuses:
+            _finish_check(session, job, attempt, report)
         else:
             _require_whole_result(job, report, log_size_bytes)
             close_attempt(session, job, attempt, report.outcome)
@@ -203,6 +151,23 @@ def finish(service: Service, key: AttemptKey, report: AttemptReport) -> None:
             error = store_outcome(session, job, records)
             move_job(session, job, report.outcome, error.code if error else "built", error)
     service.dispatcher.nudge()
+
+
+def _finish_check(session: Session, job: JobRow, attempt: AttemptRow, report: AttemptReport) -> None:
+    """Ends a job whose worker only checked a stored engine. If that was deleted meanwhile, it is built after all."""
+    source = lock_job(session, job.source_job_id) if job.source_job_id else None
+    if source is None or report.engine is None:
+        take_back(session, job, "released")
+        return
+    close_attempt(session, job, attempt, "succeeded")
+    report.timing_cache = AttemptReport.model_validate(source.report).timing_cache
+    job.report = report.model_dump(mode="json")
+    copy_result(session, source, job)
+    for layer in session.scalars(select(LayerRow).filter_by(job_id=job.id)) if report.layer_times_ms else ():
+        layer.document = layer.document | {"profile_time_ms": report.layer_times_ms.get(layer.name)}
+    for build in requesters(session, job):
+        build.cached = True
+    move_job(session, job, "succeeded", "checked the stored engine")
 
 
 def _require_whole_result(job: JobRow, report: AttemptReport, log_size_bytes: int) -> None:

@@ -44,8 +44,7 @@ def _match(service: Service, build: Build, machine: Machine) -> Match | Evidence
         reasons.append("it is a timing-only engine, whose outputs are meaningless")
     if reasons:
         return Evidence("; ".join(reasons), subject=build.id)
-    checks = (manifest.accuracy, manifest.measurement.accuracy if manifest.measurement else None)
-    misses = [f"Its accuracy check {check.summary}." for check in checks if check and check.status == "failed"]
+    misses = [f"Its accuracy check {check.summary}." for check in build.missed_checks]
     return Match(
         manifest=manifest,
         requested_at=build.created_at,

@@ -21,8 +21,7 @@ from engine_service.wire.names import ACTIVE_STATES
 from engine_service.wire.requests import BuildFilter
 from engine_service.wire.work import OutputRole
 
-# Made once, since making these statements takes longer than running them.
-_STATE = select(BuildRow.state).filter_by(id=bindparam("id"))
+# Made once, since making the statement takes longer than running it.
 _BUILD_WITH_JOB = (
     select(BuildRow)
     .filter_by(id=bindparam("id"))
@@ -37,11 +36,6 @@ def get_build(service: Service, build_id: str) -> Build:
     with service.database.read() as session:
         build = session.scalars(_BUILD_WITH_JOB, {"id": build_id}).unique().one_or_none()
         return build_views(service, session, [build or find_build(session, build_id)])[0]
-
-
-def is_active(service: Service, build_id: str) -> bool:
-    row = service.database.first_row(_STATE, id=build_id)
-    return row is not None and row.state in ACTIVE_STATES
 
 
 def loaded_builds() -> Select[Any]:
@@ -103,11 +97,10 @@ def _build_view(session: Session, build: BuildRow, online_targets: Collection[st
     options = target = engine = waiting = None
     headline = (job.headline if has_result else None) or {}
     trtexec = headline.get("command_line")
+    model_name = build.model_name or ""
     if job.model and job.target:
         options, target = BuildOptions.model_validate(job.options), Target.model_validate(job.target.spec)
-        trtexec = trtexec_line(
-            options, target, f"{file_stem(job.model.name)}.onnx", prepared="prepared-model" in outputs
-        )
+        trtexec = trtexec_line(options, target, f"{file_stem(model_name)}.onnx", prepared="prepared-model" in outputs)
         if stored := outputs.pop("engine", None):
             precision = re.sub(r"\W+", "-", options.precision_label).strip("-")
             filename = f"{file_stem(build.name)}.{precision}.{target.builder}-{target.version}.engine"
@@ -126,7 +119,7 @@ def _build_view(session: Session, build: BuildRow, online_targets: Collection[st
             "pinned": build.pinned,
             "submitted_by": build.submitted_by,
             "imported": job.model is None,
-            "model": job.model,
+            "model": job.model_id and {"id": job.model_id, "name": model_name},
             "options": options,
             "target": target,
             "tensorrt_version": target.version if target else headline.get("tensorrt_version"),
@@ -151,7 +144,9 @@ def _build_view(session: Session, build: BuildRow, online_targets: Collection[st
             "created_at": build.created_at,
             "finished_at": build.finished_at,
             "build_time_s": job.build_time_s if has_result else None,
-            "attempts": [] if build.cached else job.attempts,
+            "attempts": [
+                each for each in job.attempts if not build.cached or (each.finished_at or 0) > build.created_at
+            ],
             "events": build.events,
         },
         from_attributes=True,

@@ -2,7 +2,7 @@
 
 import filecmp
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
@@ -30,10 +30,9 @@ IMPORTING = "importing"
 """The state of a job whose rows are still being written. It has no build yet, so nobody sees it."""
 
 
-def import_log(service: Service, content: Iterable[bytes], name: str, labels: dict[str, str]) -> BuildList:
+def import_log(service: Service, original_path: Path, name: str, labels: dict[str, str]) -> BuildList:
     with tempfile.TemporaryDirectory(dir=service.scratch_dir) as folder:
-        original_path, text_path = Path(folder, "original"), Path(folder, "text")
-        write_pieces(original_path, content)
+        text_path = Path(folder, "text")
         if original_path.stat().st_size > service.settings.max_log_bytes:
             raise limit_exceeded("The log", "max_log_bytes", service.settings.max_log_bytes)
         records = parse_in_child(service, original_path, text_path=text_path)
@@ -101,13 +100,16 @@ def reparse(service: Service, build_id: str) -> BuildList:
     """Answers with every build that shares the log, since all of them are refreshed."""
     with service.database.read() as session:
         job = find_build(session, build_id).job
+        sharing_job_ids = session.scalars(select(JobRow.id).filter_by(log_id=job.log_id)).all()
+        was_built = job.run is not None and job.run["outcome"] == "succeeded"
     if job.log_id is None or job.headline is None:
         message = f"Build {build_id} has no finished log to read."
         raise ServiceError(
             "wrong-state", message, "Only builds that succeeded, failed or were imported do.", status=409
         )
     if job.run_index is None:
-        _reparse_own(service, job.id, job.log_id, succeeded=job.state == "succeeded")
+        for job_id in sharing_job_ids:
+            _reparse_own(service, job_id, job.log_id, succeeded=was_built)
     else:
         _reparse_import(service, job.log_id)
     with service.database.read() as session:
@@ -128,7 +130,13 @@ def _reparse_import(service: Service, log_id: int) -> None:
     with tempfile.TemporaryDirectory(dir=service.scratch_dir) as folder:
         path = Path(folder, "log")
         write_pieces(path, service.blobs.read(original_sha256) if original_sha256 else service.logs.read(log_id))
-        records = parse_in_child(service, path)
+        try:
+            records = parse_in_child(service, path)
+        except ServiceError as error:
+            if error.problem.code != "log-damaged":
+                raise
+            write_pieces(path, service.logs.read(log_id))  # an older release took the text before the damage
+            records = parse_in_child(service, path)
         with service.transaction() as session:
             stored = session.scalars(select(JobRow).filter_by(log_id=log_id).order_by(JobRow.id).with_for_update())
             jobs = {job.run_index: job for job in stored}

@@ -4,21 +4,22 @@ import contextlib
 import hashlib
 import json
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from sqlalchemy import ColumnElement, bindparam, exists, select, update
 from sqlalchemy.orm import Session, joinedload, undefer
 
+from engine_service.builds.cache_key import set_cache_keys
 from engine_service.builds.files import hold_file, upload_file
 from engine_service.builds.inspection import inspect_model
 from engine_service.builds.records import as_time, not_found, stored_file
 from engine_service.builds.service import Service, release_blob
 from engine_service.errors import ServiceError
-from engine_service.files import file_sha256, read_pieces, write_pieces
+from engine_service.files import file_sha256, read_pieces
 from engine_service.graph.archives import is_archive
-from engine_service.graph.contracts import DescribeRequest, ModelDescription, Unpacked, UnpackRequest
+from engine_service.graph.contracts import Described, DescribeRequest, ModelDescription, Unpacked, UnpackRequest
 from engine_service.graph.locations import safe_location
 from engine_service.options.suggestions import did_you_mean
 from engine_service.store.blobs import require_sha256
@@ -27,6 +28,7 @@ from engine_service.store.tables import Document, JobRow, ModelFileRow, ModelRow
 from engine_service.wire.common import Page
 from engine_service.wire.models import Model
 
+_DEFAULT_NAME = "model"
 _TOUCH_INTERVAL_S = 10
 _MODEL_WITH_BLOBS = (
     select(ModelRow)
@@ -35,62 +37,60 @@ _MODEL_WITH_BLOBS = (
 )
 
 
-def upload_model(service: Service, content: Iterable[bytes], name: str, expected_sha256: str | None = None) -> Model:
-    with tempfile.TemporaryDirectory(dir=service.scratch_dir) as folder:
-        path = Path(folder, "upload")
-        sha256 = write_pieces(path, content)
-        require_sha256(sha256, expected_sha256)
-        if is_archive(path):
-            return _store_archive(service, path, name)
-        return _store_onnx(service, path, sha256, name)
+def upload_model(service: Service, path: Path, name: str | None, expected_sha256: str | None = None) -> Model:
+    """Stores an .onnx file or an archive. It takes over the file's folder, which must be a scratch folder."""
+    sha256 = file_sha256(path)
+    require_sha256(sha256, expected_sha256)
+    return _store_archive(service, path, name) if is_archive(path) else _store_onnx(service, path, sha256, name)
 
 
-def _store_archive(service: Service, path: Path, name: str) -> Model:
+def _store_archive(service: Service, path: Path, name: str | None) -> Model:
     request = UnpackRequest(archive_path=path, output_dir=path.parent, max_bytes=service.settings.max_unpacked_bytes)
     unpacked = inspect_model(service, request, Unpacked)
     model = _store_onnx(service, unpacked.model_path, file_sha256(unpacked.model_path), name)
     present = [location for location in model.missing_files if location in unpacked.files]
     files = {location: upload_file(service, read_pieces(unpacked.files[location])).sha256 for location in present}
-    return add_model_files(service, model.id, files)
+    return add_model_files(service, model.id, files, name or model.name)
 
 
-def _store_onnx(service: Service, path: Path, sha256: str, name: str) -> Model:
+def _store_onnx(service: Service, path: Path, sha256: str, name: str | None) -> Model:
     with contextlib.suppress(ServiceError):
-        return get_model(service, sha256)
+        return rename_model(service, sha256, name)
     outline_path = path.with_name("outline")
     request = DescribeRequest(model_path=path, outline_path=outline_path)
     with ThreadPoolExecutor(1) as pool:
-        describing = pool.submit(inspect_model, service, request, ModelDescription)
+        describing = pool.submit(inspect_model, service, request, Described)
         with service.blobs.stage(read_pieces(path)) as onnx:
-            description = describing.result().model_dump(mode="json")
+            content = describing.result().model_dump(mode="json")
             with service.blobs.stage(read_pieces(outline_path)) as outline, service.database.write() as session:
                 onnx.adopt(session)
                 outline.adopt(session)
-                model = model_view(_insert(session, sha256, name, description, onnx.sha256, outline.sha256))
+                content |= {"onnx_sha256": onnx.sha256, "outline_sha256": outline.sha256}
+                model = model_view(_insert(session, sha256, name or _DEFAULT_NAME, content))
     if service.local_models:
         service.local_models.adopt(sha256, path)
     return model
 
 
-def _insert(
-    session: Session, model_id: str, name: str, description: Document, onnx_sha256: str, outline_sha256: str
-) -> ModelRow:
+def _insert(session: Session, model_id: str, name: str, content: Document) -> ModelRow:
+    """A model that is there already keeps its `graph_sha256`, from which its jobs' keys were made."""
     at = now(session)
-    content = {
-        "description": description,
-        "onnx_sha256": onnx_sha256,
-        "outline_sha256": outline_sha256,
-        "touched_at": at,
-    }
-    session.execute(
-        upsert(session, ModelRow)
-        .values(id=model_id, name=name, created_at=at, **content)
-        .on_conflict_do_update(index_elements=["id"], set_=content)
-    )
+    row = upsert(session, ModelRow).values(id=model_id, name=name, created_at=at, touched_at=at, **content)
+    renewed = {name: row.excluded[name] for name in ("name", "touched_at", *content) if name != "graph_sha256"}
+    session.execute(row.on_conflict_do_update(index_elements=["id"], set_=renewed))
     return session.get_one(ModelRow, model_id, populate_existing=True)
 
 
-def add_model_files(service: Service, model_id: str, sha256_by_location: Mapping[str, str]) -> Model:
+def rename_model(service: Service, model_id: str, name: str | None) -> Model:
+    """Does what uploading the model again would: sets its name, if one is given, and restarts its grace period."""
+    with service.database.write() as session:
+        session.get(ModelRow, model_id, with_for_update={"key_share": True})
+        model = find_model(session, model_id)
+        model.name, model.touched_at = name or model.name, now(session)
+        return model_view(model)
+
+
+def add_model_files(service: Service, model_id: str, sha256_by_location: Mapping[str, str], name: str | None) -> Model:
     """Returns another model: content is identity, and the external data is part of the content."""
     with service.database.write() as session:
         base = find_model(session, model_id)
@@ -108,11 +108,28 @@ def add_model_files(service: Service, model_id: str, sha256_by_location: Mapping
         if not files:
             return model_view(base)
         whole_id = hashlib.sha256(json.dumps([base.onnx_sha256, sorted(files.items())]).encode()).hexdigest()
-        model = _insert(session, whole_id, base.name, base.description, base.onnx_sha256, base.outline_sha256)
+        content = {key: getattr(base, key) for key in ("description", "graph_sha256", "onnx_sha256", "outline_sha256")}
+        model = _insert(session, whole_id, name or base.name, content)
         if not model.files:
             model.files = [ModelFileRow(location=location, sha256=sha256) for location, sha256 in files.items()]
             session.flush()
         return model_view(model)
+
+
+def identify_older_models(service: Service) -> None:
+    """Reads the models that an older release stored, so that their engines also serve later exports of them."""
+    with service.database.read() as session:
+        sha256s = session.scalars(select(ModelRow.onnx_sha256).distinct().filter_by(graph_sha256=None)).all()
+    for sha256 in sha256s:
+        with tempfile.TemporaryDirectory(dir=service.scratch_dir) as folder, contextlib.suppress(ServiceError):
+            path = service.blobs.save_to(sha256, Path(folder, "model"))
+            request = DescribeRequest(model_path=path, outline_path=path.with_name("outline"))
+            graph_sha256 = inspect_model(service, request, Described).graph_sha256
+            with service.database.write() as session:
+                alike = select(ModelRow).filter_by(onnx_sha256=sha256).order_by(ModelRow.id)
+                for model in session.scalars(alike.with_for_update(key_share=True)).all():
+                    model.graph_sha256 = graph_sha256
+                    set_cache_keys(session, model)
 
 
 def find_model(session: Session, model_id: str) -> ModelRow:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from sqlalchemy.orm import Session
+
 from engine_service.builds.fleet import known_targets, online_workers_by_target
 from engine_service.builds.models import find_model, model_view
 from engine_service.builds.service import Service
@@ -13,7 +15,6 @@ from engine_service.options.routing import choose_target
 from engine_service.options.targets import Target
 from engine_service.options.trtexec import parse_flags
 from engine_service.options.trtexec_flags import UPLOADED_FILES
-from engine_service.settings import limit_exceeded
 from engine_service.wire.models import Model
 from engine_service.wire.requests import BuildRequest
 
@@ -28,20 +29,25 @@ class Plan:
 
 
 def plan_build(service: Service, request: BuildRequest) -> Plan:
-    if (
-        len(request.trtexec) + len(request.options.model_dump_json(exclude_defaults=True))
-        > service.settings.max_options_bytes
-    ):
-        raise limit_exceeded("The size of the options", "max_options_bytes", service.settings.max_options_bytes)
     options, notes = read_options(request.options, request.trtexec)
     with service.database.read() as session:
         model = model_view(find_model(session, request.model))
-        online = online_workers_by_target(service, session)
-        target = choose_target(known_targets(session), online, request.target, options)
+        target = _choose_target(service, session, request, options)
     for changes, message in _adjustments(options, target):
         options = validate_options(options.non_defaults() | changes)
         notes.append(Finding("flag-adjusted", "info", message, "Check that this is what you meant."))
     return Plan(model, options, target, notes)
+
+
+def route_request(service: Service, request: BuildRequest) -> Target:
+    """Returns the request's target, with every refusal that needs no model."""
+    options, _ = read_options(request.options, request.trtexec)
+    with service.database.read() as session:
+        return _choose_target(service, session, request, options)
+
+
+def _choose_target(service: Service, session: Session, request: BuildRequest, options: BuildOptions) -> Target:
+    return choose_target(known_targets(session), online_workers_by_target(service, session), request.target, options)
 
 
 def _adjustments(options: BuildOptions, target: Target) -> Iterator[tuple[dict[str, object], str]]:

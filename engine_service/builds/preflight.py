@@ -15,7 +15,7 @@ from engine_service.builds.models import find_model
 from engine_service.builds.plan import Plan, plan_build
 from engine_service.builds.service import Service
 from engine_service.errors import Evidence, Finding, Problem, ServiceError
-from engine_service.graph.contracts import REWRITE_VERSION, Preflight, PreflightRequest
+from engine_service.graph.contracts import PREFLIGHT_VERSION, Preflight, PreflightRequest
 from engine_service.options.reproduce import trtexec_line
 from engine_service.store.database import upsert
 from engine_service.store.tables import ModelRow, PreflightRow
@@ -67,7 +67,7 @@ def blocking_problem(findings: list[Finding]) -> Problem | None:
 
 
 def with_preflight(service: Service, plan: Plan) -> Plan:
-    question = [plan.options.non_defaults(), plan.target.model_dump(mode="json"), REWRITE_VERSION, _RELEASE]
+    question = [plan.options.non_defaults(), plan.target.model_dump(mode="json"), PREFLIGHT_VERSION, _RELEASE]
     key = {"model_id": plan.model.id, "question_sha256": hashlib.sha256(json.dumps(question).encode()).hexdigest()}
     with _turn_for(key["model_id"] + key["question_sha256"]):  # identical requests wait for one answer
         return _answer(service, plan, key)
@@ -91,11 +91,16 @@ def _answer(service: Service, plan: Plan, key: dict[str, str]) -> Plan:
                 raise
             skipped = Finding("preflight-skipped", "warning", error.problem.message, "The builder will decide.")
             return replace(plan, findings=[*plan.findings, skipped], repairable=plan.options.repair)
-        with service.database.write() as session:
-            if session.get(ModelRow, plan.model.id, with_for_update={"key_share": True, "read": True}):
-                row = upsert(session, PreflightRow).values(result=result.model_dump(mode="json"), **key)
-                session.execute(row.on_conflict_do_nothing())
+        if result.is_complete:  # a check may have been skipped for a reason that passes, such as lack of memory
+            _remember(service, key, result)
     return replace(plan, options=result.options, findings=plan.findings + result.findings, repairable=result.repairable)
+
+
+def _remember(service: Service, key: dict[str, str], result: Preflight) -> None:
+    with service.database.write() as session:
+        if session.get(ModelRow, key["model_id"], with_for_update={"key_share": True, "read": True}):
+            row = upsert(session, PreflightRow).values(result=result.model_dump(mode="json"), **key)
+            session.execute(row.on_conflict_do_nothing())
 
 
 def _run(service: Service, plan: Plan) -> Preflight:

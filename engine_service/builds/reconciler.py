@@ -9,7 +9,7 @@ from dataclasses import asdict
 from sqlalchemy import ColumnElement, select
 
 from engine_service.builds.clean_up import apply_retention
-from engine_service.builds.models import discard_copies_of_removed_models
+from engine_service.builds.models import discard_copies_of_removed_models, identify_older_models
 from engine_service.builds.records import lock_build
 from engine_service.builds.service import Service
 from engine_service.builds.transitions import change_state, follow_requesters, take_back
@@ -100,6 +100,7 @@ def start_background_work(service: Service, stopping: threading.Event) -> None:
         (_seal_finished_logs, 2),
         (discard_copies_of_removed_models, 10),
         (apply_retention, 3600),
+        (identify_older_models, 86400),
     ):
         arguments = (chore, interval_s, service, stopping)
         threading.Thread(target=_repeat, args=arguments, name=chore.__name__, daemon=True).start()

@@ -36,7 +36,7 @@ class Service:
         self.database, self.installation_id = open_database(settings)
         self.blobs = BlobStore(self.database, open_chunks(settings, self.database), self.installation_id)
         self.logs = LogStore(self.database, self.blobs)
-        self.changes = Changes()
+        self.changes = Changes(self.database)
         self.dispatcher = Dispatcher(settings.broker_url, self.database)
         self.local_models: LocalModels | None = None
 

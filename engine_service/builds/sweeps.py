@@ -3,9 +3,8 @@
 import contextlib
 import itertools
 import math
-import secrets
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from sqlalchemy import select
@@ -16,14 +15,14 @@ from engine_service.builds.models import get_model
 from engine_service.builds.records import as_time, not_found, read_cursor
 from engine_service.builds.removal import cancel_build
 from engine_service.builds.service import Service
-from engine_service.builds.submit import is_cached, submit_build
+from engine_service.builds.submit import Requester, is_cached, key_reused, submit_build
 from engine_service.builds.trade_offs import rank
 from engine_service.errors import ServiceError
 from engine_service.options.build_options import BuildOptions
 from engine_service.options.suggestions import did_you_mean
 from engine_service.options.validation import validated
 from engine_service.settings import limit_exceeded
-from engine_service.store.database import now
+from engine_service.store.database import now, upsert
 from engine_service.store.tables import BuildRow, Document, JobRow, SweepRow
 from engine_service.wire.common import Page
 from engine_service.wire.requests import BuildRequest
@@ -41,7 +40,7 @@ _AXES = {
 _NOT_CARRIED_OVER = ("pin_tactics", "timing_cache")
 
 
-def start_sweep(service: Service, request: SweepRequest, submitted_by: str | None) -> Sweep:
+def start_sweep(service: Service, request: SweepRequest, requester: Requester) -> Sweep:
     for axis, values in request.matrix.items():
         if axis not in _AXES or not values:
             message = (
@@ -51,12 +50,13 @@ def start_sweep(service: Service, request: SweepRequest, submitted_by: str | Non
             )
             raise ServiceError("invalid-options", message, 'Write the matrix as {"precision": ["fp32", "fp16"]}.')
     _require_within_cap(service, math.prod(map(len, request.matrix.values())))
-    base = request.model_dump(mode="json", exclude_defaults=True, exclude={"matrix", "preview"})
+    base = {name: value for name, value in request.as_given().items() if name not in ("matrix", "preview")}
+    base["name"] = request.name or get_model(service, request.model).name
     combinations = [
         dict(zip(request.matrix, values, strict=True)) for values in itertools.product(*request.matrix.values())
     ]
     cells = [{"values": values, "request": _varied(base, values)} for values in combinations]
-    return _start(service, request.name or get_model(service, request.model).name, cells, submitted_by, request.preview)
+    return _start(service, base["name"], cells, requester, request.preview)
 
 
 def _varied(base: Document, values: dict[str, Any]) -> Document:
@@ -68,10 +68,12 @@ def _varied(base: Document, values: dict[str, Any]) -> Document:
     return request | ({"target": values["target"]} if "target" in values else {})
 
 
-def rebuild_model(service: Service, model_id: str, request: RebuildRequest, submitted_by: str | None) -> Sweep:
+def rebuild_model(service: Service, model_id: str, request: RebuildRequest, requester: Requester) -> Sweep:
     """One build for each set of options and name that has an engine, with the labels of its latest build."""
     model, cells = get_model(service, model_id), {}
     earlier = loaded_builds().where(BuildRow.state == "succeeded", BuildRow.job.has(JobRow.model_id == model_id))
+    if request.name:
+        earlier = earlier.where(BuildRow.name == request.name)
     if request.from_target:
         earlier = earlier.where(BuildRow.job.has(target_id=request.from_target))
     with service.database.read() as session:
@@ -92,7 +94,7 @@ def rebuild_model(service: Service, model_id: str, request: RebuildRequest, subm
     if not cells:
         raise ServiceError("no-engine", "This model has no engines to rebuild.", "Build it first.", status=409)
     _require_within_cap(service, len(cells))
-    return _start(service, model.name, list(cells.values()), submitted_by, request.preview)
+    return _start(service, request.name or model.name, list(cells.values()), requester, request.preview)
 
 
 def _require_within_cap(service: Service, count: int) -> None:
@@ -102,19 +104,26 @@ def _require_within_cap(service: Service, count: int) -> None:
         )
 
 
-def _start(service: Service, name: str, cells: list[Document], submitted_by: str | None, preview: bool) -> Sweep:
+def _start(service: Service, name: str, cells: list[Document], requester: Requester, preview: bool) -> Sweep:
     for cell in cells:  # a mistake in the matrix refuses all of it; a target that lacks something, only that cell
         validated(BuildRequest, cell["request"], "invalid-options")
+    sweep_id = requester.new_id()
+    with service.database.read() as session:
+        earlier = None if preview else session.scalar(select(SweepRow.cells).filter_by(id=sweep_id))
+    if earlier is not None:
+        if [cell["request"] for cell in earlier] != [cell["request"] for cell in cells]:
+            raise key_reused()
+        return get_sweep(service, sweep_id)
     with ThreadPoolExecutor(4) as pool:
         previews = list(pool.map(lambda cell: _preview(service, cell), cells))
     if preview:
         return Sweep(id=None, name=name, created_at=None, ended=True, ranked_by=[], items=previews)
     if (error := previews[0].error) and all(cell.error for cell in previews):
         raise ServiceError.of(error)
-    sweep_id = secrets.token_hex(6)
-    cells = [_submit(service, sweep_id, cell, submitted_by) for cell in cells]
+    cells = [_submit(service, sweep_id, index, cell, requester) for index, cell in enumerate(cells)]
     with service.transaction() as session:
-        session.add(SweepRow(id=sweep_id, name=name, cells=cells, created_at=now(session)))
+        row = upsert(session, SweepRow).values(id=sweep_id, name=name, cells=cells, created_at=now(session))
+        session.execute(row.on_conflict_do_nothing())
     return get_sweep(service, sweep_id)
 
 
@@ -125,11 +134,12 @@ def _preview(service: Service, cell: Document) -> SweepCell:
         return SweepCell(values=cell["values"], error=error.problem)
 
 
-def _submit(service: Service, sweep_id: str, cell: Document, submitted_by: str | None) -> Document:
+def _submit(service: Service, sweep_id: str, index: int, cell: Document, requester: Requester) -> Document:
+    requester = replace(requester, idempotency_key=requester.idempotency_key and f"{requester.idempotency_key}/{index}")
     request = BuildRequest.model_validate(cell["request"])
     request.labels = request.labels | {SWEEP_LABEL: sweep_id}
     try:
-        return cell | {"build": submit_build(service, request, submitted_by).id, "error": None}
+        return cell | {"build": submit_build(service, request, requester).id, "error": None}
     except ServiceError as error:
         return cell | {"build": None, "error": asdict(error.problem)}
 
@@ -180,13 +190,14 @@ def cancel_sweep(service: Service, sweep_id: str) -> Sweep:
     return get_sweep(service, sweep_id)
 
 
-def retry_sweep(service: Service, sweep_id: str, submitted_by: str | None) -> Sweep:
+def retry_sweep(service: Service, sweep_id: str, requester: Requester) -> Sweep:
     """Submits again each cell that has no engine and is not being built."""
-    for index, cell in enumerate(get_sweep(service, sweep_id).items):
+    for index, cell in enumerate((before := get_sweep(service, sweep_id)).items):
         if cell.build is None or cell.build.state in ("failed", "cancelled"):
             with service.database.read() as session:
                 stored = _find(session, sweep_id).cells[index]
-            stored = _submit(service, sweep_id, stored, submitted_by)
+            stored["request"] = {"name": before.name} | stored["request"]
+            stored = _submit(service, sweep_id, index, stored, requester)
             with service.transaction() as session:
                 sweep = session.scalars(select(SweepRow).filter_by(id=sweep_id).with_for_update()).one()
                 sweep.cells = [*sweep.cells[:index], stored, *sweep.cells[index + 1 :]]

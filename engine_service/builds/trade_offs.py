@@ -33,7 +33,9 @@ def rank(cells: list[SweepCell]) -> list[str]:
                 build.worst_cosine,
             )
             cell.is_reference = not (build.options.reduced_precisions or build.accuracy or build.measurement)
-            if not build.options.timing_only:
+            if build.missed_checks:
+                cell.best = False
+            elif not build.options.timing_only:
                 groups[_interchangeable(build)].append(cell)
     used: set[str] = set()
     for group in groups.values():

@@ -1,18 +1,17 @@
 """Takes a model, its files and a build request in one step."""
 
+import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-
-from sqlalchemy import select
+from pathlib import Path
 
 from engine_service.builds.files import upload_file
-from engine_service.builds.models import add_model_files, remove_unused_models, upload_model
-from engine_service.builds.service import Service, release_blob
-from engine_service.builds.submit import submit_build
-from engine_service.errors import ServiceError
+from engine_service.builds.models import add_model_files, upload_model
+from engine_service.builds.plan import route_request
+from engine_service.builds.service import Service
+from engine_service.builds.submit import Requester, submit_build
+from engine_service.files import write_pieces
 from engine_service.options.build_options import validate_options
-from engine_service.store.database import now
-from engine_service.store.tables import BlobRow, ModelRow
 from engine_service.wire.builds import Build
 from engine_service.wire.requests import BuildRequest
 
@@ -24,30 +23,24 @@ class Uploads:
     option_files: dict[str, Iterable[bytes]] = field(default_factory=dict)
 
 
-def upload_and_submit(service: Service, request: BuildRequest, uploads: Uploads, submitted_by: str | None) -> Build:
-    """A refusal removes again what this call stored."""
-    with service.database.read() as session:
-        started_at = now(session)
-    model_ids: list[str] = []
-    file_sha256s: list[str] = []
+def upload_and_submit(service: Service, request: BuildRequest, uploads: Uploads, requester: Requester) -> Build:
+    """Stores nothing if the options or the target are refused.
+
+    After a later refusal the files stay for their grace period, as any upload does: another request may have them too.
+    """
+    route_request(service, _with_files(request, dict.fromkeys(uploads.option_files, "0" * 64)))
 
     def store(files: dict[str, Iterable[bytes]]) -> dict[str, str]:
-        stored = {name: upload_file(service, content).sha256 for name, content in files.items()}
-        file_sha256s.extend(stored.values())
-        return stored
+        return {name: upload_file(service, content).sha256 for name, content in files.items()}
 
-    try:
-        model_ids.append(upload_model(service, uploads.model, request.name or "model").id)
-        if uploads.external_data:
-            model_ids.append(add_model_files(service, model_ids[0], store(uploads.external_data)).id)
-        options = validate_options(request.options.non_defaults() | store(uploads.option_files))
-        return submit_build(
-            service, request.model_copy(update={"model": model_ids[-1], "options": options}), submitted_by
-        )
-    except ServiceError:
-        with service.transaction() as session:
-            remove_unused_models(session, ModelRow.id.in_(model_ids), ModelRow.created_at >= started_at)
-            new_files = select(BlobRow.sha256).where(BlobRow.sha256.in_(file_sha256s), BlobRow.created_at >= started_at)
-            for sha256 in session.scalars(new_files):
-                release_blob(session, sha256)
-        raise
+    with tempfile.TemporaryDirectory(dir=service.scratch_dir) as folder:
+        write_pieces(path := Path(folder, "upload"), uploads.model)
+        model = upload_model(service, path, request.name)
+    if uploads.external_data:
+        model = add_model_files(service, model.id, store(uploads.external_data), request.name)
+    request = _with_files(request, store(uploads.option_files))
+    return submit_build(service, request.model_copy(update={"model": model.id}), requester)
+
+
+def _with_files(request: BuildRequest, sha256_by_option: dict[str, str]) -> BuildRequest:
+    return request.model_copy(update={"options": validate_options(request.options.as_given() | sha256_by_option)})

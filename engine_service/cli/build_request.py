@@ -20,6 +20,7 @@ from engine_service.options.trtexec_flags import CLIENT_FILES, UPLOADED_FILES
 if TYPE_CHECKING:
     from engine_service.client.documents import DocumentClient
 
+_PROGRAM_NAMES = ("trtexec", "trtexec.exe", "tensorrt_rtx", "tensorrt_rtx.exe")
 TAKES_TRTEXEC_FLAGS = {"ignore_unknown_options": True}
 
 
@@ -38,14 +39,14 @@ class Request:
         all_words = [*words, *split_command_line(pasted)]
         parsed = parse_flags(all_words)
         files = {flag: Path(path).expanduser() for flag, path in parsed.files.items()}
-        arguments = [word for word in parsed.arguments if Path(word).stem != "trtexec"]
+        arguments = [word for word in parsed.arguments if Path(word).name not in _PROGRAM_NAMES]
         if len(arguments) > 1 or not (arguments or "onnx" in files):
             found = f"found {', '.join(arguments)}" if arguments else "found none"
             hint = "Give the .onnx file first, and join each trtexec flag to its value with '=', as in --workspace=2G."
             raise ServiceError("invalid-request", f"Expected one model file, and {found}.", hint)
         for flag in files.keys() & {"saveEngine", "exportLayerInfo", "timingCacheFile"}:
             _require_writable(files[flag])
-        local_flags = tuple(f"--{flag}=" for flag in CLIENT_FILES)
+        local_flags = tuple(f"--{flag}=" for flag in (*CLIENT_FILES, *UPLOADED_FILES))
         sent = [word for word in parsed.words if not word.startswith(local_flags)]
         model_path = Path(arguments[0]) if arguments else files["onnx"]
         model_path.open("rb").close()

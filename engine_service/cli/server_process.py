@@ -5,6 +5,7 @@ import gc
 import hashlib
 import logging
 import os
+import resource
 import secrets
 import signal
 import socket
@@ -12,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import uvicorn
@@ -21,6 +22,7 @@ from engine_service.api.access import Access, is_loopback
 from engine_service.api.app import create_api
 from engine_service.builds.fleet import announce_worker
 from engine_service.builds.reconciler import recover_from_workers, start_background_work
+from engine_service.builds.reuse import restore_cache_keys
 from engine_service.builds.service import Service
 from engine_service.builds.tokens import register_given_tokens
 from engine_service.cli.local_server import DataFolder, ServerAddress, try_lock
@@ -38,6 +40,8 @@ from workers.settings import WorkerSettings
 from workers.worker import Worker
 
 logger = logging.getLogger(__name__)
+
+_MOST_OPEN_FILES = 65536
 
 
 class _Server(uvicorn.Server):
@@ -59,6 +63,7 @@ def run_server(
 ) -> None:
     start_logging(settings.log_format)
     require_usable_broker(settings.broker_url)
+    _allow_many_connections()
     folder, stopping = DataFolder(settings.data_dir), threading.Event()
     with ExitStack() as stack:
         owns_folder = stack.enter_context(folder.claim())
@@ -77,6 +82,7 @@ def run_server(
             stack.callback(service.close)
             service.blobs.marker.require_at_start()
             register_given_tokens(service)
+            restore_cache_keys(service)
             access = Access(service, is_loopback(listener.getsockname()[0]))
             app = create_api(access)
             add_dashboard(app)
@@ -118,6 +124,13 @@ def run_server(
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
         gc.freeze()  # or each full collection walks all that was imported, while every request waits
         server.run([listener])
+
+
+def _allow_many_connections() -> None:
+    """Raises the limit on open files, which is often 1,024, since each waiting client holds a socket."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_OPEN_FILES)), hard))
 
 
 def _local_workers(

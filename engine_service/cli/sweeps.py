@@ -104,11 +104,11 @@ def sweep(
 @_no_wait_option
 @connected
 def rebuild(connection: Connection, model: str, no_wait: bool, as_json: bool, **fields: Any) -> int:
-    """Build all of a model's engines again for a target. MODEL is its id, or the name of one of its builds."""
+    """Build engines again for a target. MODEL is a model's id, or a name: then only that name's latest model's."""
 
     def start(client: Client) -> Sweep:
-        model_id = next((build.model.id for build in client.builds(name=model) if build.model), model)
-        return client.rebuild(model_id, **fields)
+        named = next((build.model for build in client.builds(name=model, state="succeeded") if build.model), None)
+        return client.rebuild(named.id, name=model, **fields) if named else client.rebuild(model, **fields)
 
     return _finish(connection, start, wait=not (no_wait or fields["preview"]), as_json=as_json)
 

@@ -20,6 +20,7 @@ from engine_service.wire.common import Page, StoredFile
 from engine_service.wire.layers import CandidateFilter, LayerFilter
 from engine_service.wire.manifest import Manifest
 from engine_service.wire.models import Model
+from engine_service.wire.names import join_labels
 from engine_service.wire.requests import BuildFilter, BuildRequest
 from engine_service.wire.work import TargetStatus, Worker
 
@@ -56,10 +57,15 @@ class BuildClient:
         return StoredFile.model_validate(self.documents.upload_file(path))
 
     def submit(
-        self, model: Model | str, options: BuildOptions | Mapping[str, Any] | None = None, **fields: Any
+        self,
+        model: Model | str,
+        options: BuildOptions | Mapping[str, Any] | None = None,
+        *,
+        idempotency_key: str | None = None,
+        **fields: Any,
     ) -> Build:
         """`fields` are those of `BuildRequest`, such as trtexec, target, name, labels and timeout_s."""
-        return Build.model_validate(self.documents.submit(_request(model, options, fields)))
+        return Build.model_validate(self.documents.submit(_request(model, options, fields), idempotency_key))
 
     def check(
         self, model: Model | str, options: BuildOptions | Mapping[str, Any] | None = None, **fields: Any
@@ -69,7 +75,6 @@ class BuildClient:
 
     def build(self, path: StrPath, options: BuildOptions | Mapping[str, Any] | None = None, **fields: Any) -> Build:
         """Uploads, submits and waits. A build that fails is returned, not raised: look at its `state`."""
-        fields.setdefault("name", default_name(Path(path)))
         return self.wait(self.submit(self.upload_model(path), options, **fields).id)
 
     def get(self, build_id: str, wait_s: float = 0) -> Build:
@@ -84,18 +89,18 @@ class BuildClient:
 
     def list_builds(self, *, cursor: str | None = None, limit: int | None = None, **filters: Any) -> Page[Build]:
         """One page, newest first. `filters` are the fields of `BuildFilter`."""
-        params = validated(BuildFilter, filters).model_dump() | {"cursor": cursor, "limit": limit}
+        params = _build_filter(filters) | {"cursor": cursor, "limit": limit}
         return Page[Build].model_validate(self.transport.request("GET", "/builds", params=params))
 
     def builds(self, **filters: Any) -> Iterator[Build]:
         """All that match, newest first."""
-        return self._items(Page[Build], "/builds", validated(BuildFilter, filters).model_dump())
+        return self._items(Page[Build], "/builds", _build_filter(filters))
 
     def import_log(
         self, log: StrPath | IO[bytes], name: str | None = None, labels: Mapping[str, str] | None = None
     ) -> list[Build]:
         """Each run in the log becomes a build."""
-        params: dict[str, Any] = {"name": name, "label": [f"{key}={value}" for key, value in (labels or {}).items()]}
+        params: dict[str, Any] = {"name": name, "label": join_labels(labels or ())}
         if isinstance(log, str | os.PathLike):
             params["name"] = name or default_name(Path(log))
             answer = self.transport.upload("POST", "/imports", Path(log), params)
@@ -137,8 +142,9 @@ class BuildClient:
     def log(
         self, build_id: str, *, offset: int = 0, follow: bool = False, attempt: int | None = None
     ) -> Iterator[bytes]:
-        params = {"offset": offset, "follow": follow, "attempt": attempt}
-        return self.transport.read_pieces(build_path(build_id, "/log"), params=params, timeout_s=None)
+        if follow:
+            return self.documents.follow_log(build_id, offset, attempt)
+        return self.transport.read_pieces(build_path(build_id, "/log"), params={"offset": offset, "attempt": attempt})
 
     def layers(self, build_id: str, **filters: Any) -> Iterator[Layer]:
         """`filters` are the fields of `LayerFilter`."""
@@ -177,5 +183,13 @@ class BuildClient:
 
 def _request(model: Model | str, options: BuildOptions | Mapping[str, Any] | None, fields: dict[str, Any]) -> Document:
     typed = options if isinstance(options, BuildOptions) else validate_options(options or {})
-    given = {"model": model if isinstance(model, str) else model.id, "options": typed, **fields}
-    return validated(BuildRequest, given).model_dump(mode="json", exclude_defaults=True)
+    return validated(BuildRequest, {"options": typed, **fields} | name_model(model, fields.get("name"))).as_given()
+
+
+def name_model(model: Model | str, name: str | None) -> Document:
+    """Returns a request's `model` and `name`. The name goes along, since another upload may rename the model."""
+    return {"model": model, "name": name} if isinstance(model, str) else {"model": model.id, "name": name or model.name}
+
+
+def _build_filter(filters: dict[str, Any]) -> Document:
+    return validated(BuildFilter, filters | {"label": join_labels(filters.get("label") or ())}).model_dump()

@@ -4,11 +4,12 @@
 """
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from engine_service.client.local_files import HashedFile, StrPath, default_name
+from engine_service.client.patience import Patience
 from engine_service.client.transport import Transport, segment
 from engine_service.errors import ServiceError
 from engine_service.graph.locations import safe_location
@@ -20,7 +21,9 @@ Document = dict[str, Any]
 _LARGEST_UNCHECKED_UPLOAD_BYTES = 256 << 20
 _LONG_POLL_S = 30.0
 _UPDATE_INTERVAL_S = 0.5
-_OUTAGE_PATIENCE_S = 60.0
+_RESUME_PAUSE_S = 0.05
+_QUIET_STREAM_S = 15.0
+"""A stream that breaks after this long was cut by a proxy for its silence, not by an outage."""
 
 
 def build_path(build_id: str, suffix: str = "") -> str:
@@ -32,11 +35,14 @@ class DocumentClient:
         self.transport = transport
 
     def upload_model(self, onnx: HashedFile, name: str | None = None) -> Document:
-        model = self._upload_once("/models", onnx, {"name": name or default_name(onnx.path)})
+        named = {"name": name or default_name(onnx.path)}
+        model = self._upload_once("/models", onnx, named)
         # The locations are checked here too, so that no server can talk a client into sending other files.
         beside = {location: onnx.path.parent / safe_location(location) for location in model["missing_files"]}
         files = {location: self.upload_file(file)["sha256"] for location, file in beside.items() if file.is_file()}
-        return self._ask("POST", f"/models/{segment(model['id'])}/files", {"files": files}) if files else model
+        if files:
+            return self._ask("POST", f"/models/{segment(model['id'])}/files", {"files": files, **named})
+        return model if model["name"] == named["name"] else self._ask("PATCH", f"/models/{segment(model['id'])}", named)
 
     def upload_file(self, path: StrPath) -> Document:
         return self._upload_once("/files", HashedFile(path), {})
@@ -54,8 +60,8 @@ class DocumentClient:
                 raise
         return dict(self.transport.upload("POST", collection, file.path, {**params, "sha256": file.sha256}))
 
-    def submit(self, request: Document) -> Document:
-        return self._ask("POST", "/builds", request)
+    def submit(self, request: Document, idempotency_key: str | None = None) -> Document:
+        return dict(self.transport.create("/builds", request, idempotency_key))
 
     def check(self, request: Document) -> Document:
         return self._ask("POST", "/checks", request)
@@ -67,7 +73,7 @@ class DocumentClient:
         return self._ask("POST", build_path(build_id, "/cancel"))
 
     def retry(self, build_id: str) -> Document:
-        return self._ask("POST", build_path(build_id, "/retry"))
+        return dict(self.transport.create(build_path(build_id, "/retry")))
 
     def manifest(self, build_id: str) -> Document:
         return self._ask("GET", build_path(build_id, "/manifest"))
@@ -79,21 +85,56 @@ class DocumentClient:
         on_update: Callable[[Document], None] | None = None,
         update_interval_s: float = _UPDATE_INTERVAL_S,
     ) -> Document:
-        deadline, answered_at = time.monotonic() + timeout_s, time.monotonic()
+        deadline, patience = time.monotonic() + timeout_s, Patience()
         while True:
             remaining_s = max(deadline - time.monotonic(), 0)
             try:
                 build = self.get(build_id, min(update_interval_s if on_update else _LONG_POLL_S, remaining_s))
             except ServiceError as error:
-                if error.status != 503 or not remaining_s or time.monotonic() - answered_at > _OUTAGE_PATIENCE_S:
+                if not remaining_s:
                     raise
-                time.sleep(_UPDATE_INTERVAL_S)
+                patience.endure(error)
                 continue
-            answered_at = time.monotonic()
-            if build["state"] not in ACTIVE_STATES or answered_at >= deadline:
+            patience.renew()
+            if build["state"] not in ACTIVE_STATES or time.monotonic() >= deadline:
                 return build
             if on_update:
                 on_update(build)
+
+    def follow_log(self, build_id: str, offset: int, attempt: int | None) -> Iterator[bytes]:
+        """Yields the log until the build ends: that of one attempt, or of the latest and then of each that follows.
+
+        A stream that ends proves nothing, since a restart or a proxy may have ended it. So it is resumed until a
+        whole reading began after the attempt had ended.
+        """
+        number, patience = attempt, Patience()
+        while True:
+            started_at = time.monotonic()
+            try:
+                build = self.get(build_id)
+                attempts, has_ended = build["attempts"], build["state"] not in ACTIVE_STATES
+                if not attempts and not has_ended and attempt is None:
+                    self.get(build_id, _UPDATE_INTERVAL_S)
+                    patience.renew()
+                    continue
+                number = number or (None if has_ended else len(attempts))
+                is_superseded = number is not None and number < len(attempts)
+                params = {"offset": offset, "follow": True, "attempt": number}
+                for piece in self.transport.read_pieces(build_path(build_id, "/log"), params=params, timeout_s=None):
+                    offset += len(piece)
+                    patience.renew()
+                    yield piece
+            except ServiceError as error:
+                if time.monotonic() - started_at > _QUIET_STREAM_S:
+                    patience.renew()
+                self.transport.endure(error, patience)
+                continue
+            if number and is_superseded and attempt is None:
+                number, offset = number + 1, 0
+            elif has_ended or is_superseded:
+                return
+            else:
+                time.sleep(_RESUME_PAUSE_S)
 
     def download_engine(self, build: Document, destination: StrPath) -> Path:
         # Where there is no engine, the request for the manifest is refused with the reason.

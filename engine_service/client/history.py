@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from engine_service.client.api import BuildClient
+from engine_service.client.api import BuildClient, name_model
 from engine_service.client.documents import build_path
 from engine_service.client.local_files import StrPath, atomic_file
 from engine_service.client.transport import segment
@@ -20,6 +20,7 @@ from engine_service.options.validation import validated
 from engine_service.wire.common import Page, file_stem
 from engine_service.wire.delivery import Match
 from engine_service.wire.models import Model
+from engine_service.wire.names import join_labels
 from engine_service.wire.sweeps import RebuildRequest, Sweep, SweepRequest, SweepSummary
 from engine_service.wire.tactics import LayerHistory, MissedTactic, TacticHit, TacticQuery
 
@@ -44,12 +45,12 @@ class Client(BuildClient):
 
     def sweep(self, model: Model | str, matrix: Mapping[str, Sequence[Any]], **fields: Any) -> Sweep:
         """`fields` are those of `SweepRequest`, such as options, trtexec and preview."""
-        request = validated(SweepRequest, {"model": getattr(model, "id", model), "matrix": matrix, **fields})
-        return Sweep.model_validate(self.transport.request("POST", "/sweeps", request))
+        request = validated(SweepRequest, {"matrix": matrix, **fields} | name_model(model, fields.get("name")))
+        return Sweep.model_validate(self.transport.create("/sweeps", request.as_given()))
 
     def rebuild(self, model_id: str, target: str | Mapping[str, Any], **fields: Any) -> Sweep:
-        request = validated(RebuildRequest, {"target": target, **fields})
-        return Sweep.model_validate(self.transport.request("POST", f"/models/{segment(model_id)}/rebuild", request))
+        request = validated(RebuildRequest, {"target": target, **fields}).model_dump(mode="json", exclude_defaults=True)
+        return Sweep.model_validate(self.transport.create(f"/models/{segment(model_id)}/rebuild", request))
 
     def sweeps(self) -> Iterator[SweepSummary]:
         return self._items(Page[SweepSummary], "/sweeps", {})
@@ -66,13 +67,18 @@ class Client(BuildClient):
         return Sweep.model_validate(self.transport.request("POST", f"/sweeps/{segment(sweep_id)}/cancel"))
 
     def retry_sweep(self, sweep_id: str) -> Sweep:
-        return Sweep.model_validate(self.transport.request("POST", f"/sweeps/{segment(sweep_id)}/retry"))
+        return Sweep.model_validate(self.transport.create(f"/sweeps/{segment(sweep_id)}/retry"))
 
     def find_engine(
-        self, name: str, machine: Machine | None = None, *, target: str | None = None, labels: Sequence[str] = ()
+        self,
+        name: str,
+        machine: Machine | None = None,
+        *,
+        target: str | None = None,
+        labels: Mapping[str, str] | Sequence[str] = (),
     ) -> Match:
         """The newest engine of that name that the machine, or one like the target, can load."""
-        params = (machine or Machine()).model_dump() | {"name": name, "label": list(labels), "target": target}
+        params = (machine or Machine()).model_dump() | {"name": name, "label": join_labels(labels), "target": target}
         return Match.model_validate(self.transport.request("GET", "/engines/match", params=params))
 
     def export_triton(self, build_id: str, repository: StrPath, version: int = 1) -> Path:

@@ -5,6 +5,7 @@ It uses urllib3 and no pydantic, since a cached build takes less time than httpx
 
 import hashlib
 import json
+import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -15,8 +16,11 @@ from urllib.parse import quote, unquote, urlencode
 import urllib3
 
 from engine_service.client.local_files import atomic_file
+from engine_service.client.patience import OUTAGE_PATIENCE_S, Patience
 from engine_service.errors import Problem, ServerUnreachable, ServiceError
 from engine_service.files import PIECE_BYTES
+from engine_service.options.sizes import format_size
+from engine_service.wire.names import IDEMPOTENCY_HEADER
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -24,7 +28,7 @@ if TYPE_CHECKING:
 Progress = Callable[[str, int, int], None]
 """Called with what is being transferred, the bytes done, and the bytes in all."""
 
-_DOWNLOAD_TRIES = 3
+_BROKEN_AFTER_CONNECTING = (urllib3.exceptions.ProtocolError, urllib3.exceptions.ReadTimeoutError)
 _GATEWAY_STATUSES = (502, 503, 504)
 _CONNECT_TIMEOUT_S = 10.0
 _KEPT_CONNECTIONS = 20
@@ -57,6 +61,7 @@ def _open_pool(url: urllib3.util.Url) -> urllib3.PoolManager:
 class Transport:
     def __init__(self, url: str, token: str | None, progress: Progress | None = None) -> None:
         self._progress = progress or (lambda *_: None)
+        self._has_connected = False
         token = (token or "").strip()
         try:
             if not (token.isascii() and token.isprintable()):
@@ -86,6 +91,7 @@ class Transport:
         """Parameters that are None are left out."""
         given = {name: value for name, value in (params or {}).items() if value is not None}
         query = urlencode(given, doseq=True, errors="replace")
+        sent_bytes = len(content) if isinstance(content, bytes) else int((headers or {}).get("Content-Length", 0))
         try:
             response = self._pool.urlopen(
                 method,
@@ -99,19 +105,41 @@ class Transport:
                 redirect=False,
                 preload_content=False,
             )
+            self._has_connected = True
             with response:  # one that is read to its end has already handed its connection back
                 if not 200 <= response.status < 300:
-                    raise self._refusal(response.status, response.read())
+                    raise self._refusal(response.status, response.read(), sent_bytes)
                 yield response
         except urllib3.exceptions.HTTPError as error:
+            self._has_connected |= isinstance(error, _BROKEN_AFTER_CONNECTING)
             raise ServerUnreachable(self.url, error.__cause__ or error.__context__ or error) from error
 
-    def _refusal(self, status: int, answer: bytes) -> ServiceError:
+    def endure(self, error: ServiceError, patience: Patience) -> None:
+        """As `Patience.endure`, except that a server that was never there is not waited for."""
+        if not self._has_connected:
+            raise error
+        patience.endure(error)
+
+    def create(self, path: str, body: dict[str, Any] | None = None, idempotency_key: str | None = None) -> Any:
+        """Posts a request, and repeats it through an outage. Its key keeps a repeat from being carried out twice."""
+        headers, patience = {IDEMPOTENCY_HEADER: segment(idempotency_key or secrets.token_hex(16))}, Patience()
+        while True:
+            try:
+                return self.request("POST", path, body, headers=headers)
+            except ServiceError as error:
+                self.endure(error, patience)
+
+    def _refusal(self, status: int, answer: bytes, sent_bytes: int = 0) -> ServiceError:
         try:
             return ServiceError.of(Problem.from_json(json.loads(answer)["error"]), status=status)
         except (ValueError, LookupError, TypeError, AttributeError):
             if status in _GATEWAY_STATUSES:
                 return ServerUnreachable(self.url, f"a proxy answered {status}")
+            if status == 413:
+                size = f" of {format_size(sent_bytes)}" if sent_bytes else ""
+                message = f"A proxy in front of {self.url} refused an upload{size} as too large (413)."
+                hint = "Raise the proxy's limit on a request's body, in nginx `client_max_body_size`, and try again."
+                return ServiceError("proxy-limit-exceeded", message, hint, status=status)
             message = f"{self.url} answered {status}, and not as engine-service does."
             hint = "Check ENGINE_SERVICE_URL, and the limits of any proxy in between."
             return ServiceError("unexpected-response", message, hint, status=status)
@@ -155,23 +183,36 @@ class Transport:
                 method, path, params=params, headers={**described, **(headers or {})}, content=content()
             )
 
-    def download(self, path: str, sha256: str, destination: Path, headers: Mapping[str, str] | None = None) -> None:
+    def download(
+        self,
+        path: str,
+        sha256: str,
+        destination: Path,
+        headers: Mapping[str, str] | None = None,
+        patience_s: float = OUTAGE_PATIENCE_S,
+    ) -> None:
         """A broken transfer resumes. The file appears only when it is whole and its hash is right."""
-        digest = hashlib.sha256()
+        digest, patience = hashlib.sha256(), Patience(patience_s)
         with atomic_file(destination) as partial_path, partial_path.open("wb") as file:
-            for tries_left in reversed(range(_DOWNLOAD_TRIES)):
+            furthest_bytes = 0
+            while True:
                 resume = {"Range": f"bytes={file.tell()}-"} if file.tell() else {}
                 try:
                     with self.stream("GET", path, headers={**(headers or {}), **resume}) as response:
+                        if resume and response.status != 206:  # a proxy dropped the range
+                            digest = hashlib.sha256()
+                            file.truncate(file.seek(0))
                         size_bytes = file.tell() + int(response.headers.get("Content-Length", 0))
                         while piece := response.read(PIECE_BYTES):
                             digest.update(piece)
                             file.write(piece)
                             self._progress(f"Downloading {destination.name}", file.tell(), size_bytes)
                     break
-                except ServerUnreachable:
-                    if not tries_left:
-                        raise
+                except ServiceError as error:
+                    if file.tell() > furthest_bytes:
+                        furthest_bytes = file.tell()
+                        patience.renew()
+                    self.endure(error, patience)
             if digest.hexdigest() != sha256:
                 raise ServiceError(
                     "checksum-mismatch",

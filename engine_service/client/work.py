@@ -1,11 +1,13 @@
 """The client for workers."""
 
+import secrets
 from pathlib import Path
 
 from engine_service.client.transport import Transport
 from engine_service.errors import ServiceError
 from engine_service.files import file_sha256
 from engine_service.wire.common import StoredFile
+from engine_service.wire.names import IDEMPOTENCY_HEADER
 from engine_service.wire.work import (
     ATTEMPT_TOKEN_HEADER,
     Announcement,
@@ -18,19 +20,26 @@ from engine_service.wire.work import (
 )
 
 _SHORT_REQUEST_S = 30.0
+_RESUME_PATIENCE_S = 1.0  # the lease sits out longer outages, and knows when the worker is stopping
 
 
 class WorkerClient:
     def __init__(self, transport: Transport, worker_id: str) -> None:
         self._transport = transport
         self._path = f"/workers/{worker_id}"
+        self._claim_key = secrets.token_urlsafe(32)
 
     def announce(self, announcement: Announcement, timeout_s: float = _SHORT_REQUEST_S) -> Welcome:
         return Welcome.model_validate(self._transport.request("PUT", self._path, announcement, timeout_s=timeout_s))
 
     def claim(self) -> "AttemptClient | None":
-        answer = self._transport.request("POST", f"{self._path}/claim", timeout_s=_SHORT_REQUEST_S)
-        return None if answer is None else AttemptClient(self._transport, Assignment.model_validate(answer))
+        """Keeps its key until an assignment arrives, so that one whose answer was lost is handed over again."""
+        headers = {IDEMPOTENCY_HEADER: self._claim_key}
+        answer = self._transport.request("POST", f"{self._path}/claim", headers=headers, timeout_s=_SHORT_REQUEST_S)
+        if answer is None:
+            return None
+        self._claim_key = secrets.token_urlsafe(32)
+        return AttemptClient(self._transport, Assignment.model_validate(answer))
 
 
 class AttemptClient:
@@ -49,7 +58,8 @@ class AttemptClient:
         )
 
     def download_input(self, file: StoredFile, destination: Path) -> None:
-        self._transport.download(f"{self._path}/inputs/{file.sha256}", file.sha256, destination, self._headers)
+        path = f"{self._path}/inputs/{file.sha256}"
+        self._transport.download(path, file.sha256, destination, self._headers, patience_s=_RESUME_PATIENCE_S)
 
     def append_log(self, offset: int, text: bytes) -> None:
         path, params = f"{self._path}/log", {"offset": offset}

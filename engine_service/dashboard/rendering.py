@@ -51,7 +51,12 @@ templates.env.trim_blocks = templates.env.lstrip_blocks = True
 
 
 def render(request: Request, template: str, status: int = 200, /, **context: Any) -> Response:
-    return templates.TemplateResponse(request, template, context, status)
+    return templates.TemplateResponse(request, template, {"root": relative_root(request), **context}, status)
+
+
+def relative_root(request: Request) -> str:
+    """Returns the way from this page up to the dashboard's root. Relative links work under any proxy's sub-path."""
+    return "/".join([".."] * (request.scope["path"].count("/") - 1)) or "."
 
 
 class _PageRoute(GuardedRoute):
@@ -65,7 +70,7 @@ class _PageRoute(GuardedRoute):
                 refusal = as_service_error(error)
                 if refusal.status == 401:
                     here = request.url.path + (f"?{request.url.query}" if request.url.query else "")
-                    return RedirectResponse(f"/sign-in?{urlencode({'next': here})}", 303)
+                    return RedirectResponse(f"{relative_root(request)}/sign-in?{urlencode({'next': here})}", 303)
                 return render(request, "error.html", refusal.status, error=refusal.problem)
 
         return handle

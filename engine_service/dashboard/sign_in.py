@@ -30,7 +30,7 @@ async def sign_in(request: Request, service: ServiceDep, next: str = "/") -> Res
     if found is None or found.role == "worker":
         problem = "That is a worker's token." if found else "That token is unknown or revoked."
         return render(request, "sign_in.html", 401, problem=problem)
-    response = RedirectResponse(next if _OWN_PATH.fullmatch(next) else "/", 303)
+    response = RedirectResponse(f".{next}" if _OWN_PATH.fullmatch(next) else "./", 303)
     is_https = request.headers.get("origin", str(request.url)).startswith("https:")
     response.set_cookie(TOKEN_COOKIE, token, _COOKIE_LIFE_S, httponly=True, samesite="lax", secure=is_https)
     return response
@@ -38,6 +38,6 @@ async def sign_in(request: Request, service: ServiceDep, next: str = "/") -> Res
 
 @router.post("/sign-out")
 def sign_out() -> Response:
-    response = RedirectResponse("/sign-in", 303)
+    response = RedirectResponse("./sign-in", 303)
     response.delete_cookie(TOKEN_COOKIE)
     return response

@@ -10,7 +10,11 @@ from engine_service.options.build_options import BuildOptions
 from engine_service.options.targets import Target
 
 REWRITE_VERSION = 2
-"""Part of the cache key. Raise it when a change to this package alters a prepared model or a preflight result."""
+"""Raise it when a change alters a prepared model. Engines built from an earlier version's are then not reused."""
+PREFLIGHT_VERSION = 3
+"""Raise it when a change alters what preflight answers, since those answers are stored."""
+EDIT_CODES = ("model-cut", "shapes-fixed")
+"""Of the changes that are listed among a build's repairs, those that the user asked for."""
 
 
 class TensorInfo(BaseModel):
@@ -55,6 +59,12 @@ class DescribeRequest(BaseModel):
     """Where to write the graph without its weights, which is all that preflight reads."""
 
 
+class Described(BaseModel):
+    description: ModelDescription
+    graph_sha256: str
+    """The same for files that differ only in doc strings, metadata, producer and the names of their data files."""
+
+
 class PreflightRequest(BaseModel):
     outline_path: Path
     file_sizes_bytes: dict[str, int]
@@ -71,6 +81,10 @@ class Preflight(BaseModel):
     """With `dims` expanded into profiles, and without shapes that only repeat what the model says."""
     repairable: bool = False
     """The model has a fault that a repair can mend, should the builder reject it."""
+
+    @property
+    def is_complete(self) -> bool:
+        return all(finding.code != "check-skipped" for finding in self.findings)
 
 
 class OutputError(BaseModel):

@@ -1,14 +1,15 @@
 """Reads a model's interface, and writes its outline: the graph without its weights."""
 
+import hashlib
 from collections import Counter
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, TensorProto, ValueInfoProto
 
 from engine_service.errors import ServiceError
-from engine_service.graph.contracts import DescribeRequest, ExternalFile, ModelDescription, TensorInfo
+from engine_service.graph.contracts import Described, DescribeRequest, ExternalFile, ModelDescription, TensorInfo
 from engine_service.graph.identify import not_onnx
 from engine_service.graph.locations import safe_location
 from engine_service.graph.queries import is_weight
@@ -32,7 +33,7 @@ def load_model(path: Path) -> ModelProto:
     return model
 
 
-def describe(request: DescribeRequest) -> ModelDescription:
+def describe(request: DescribeRequest) -> Described:
     model = skim_model(request.model_path) or load_model(request.model_path)
     description = ModelDescription(
         inputs=[tensor_info(value) for value in runtime_inputs(model.graph)],
@@ -43,9 +44,37 @@ def describe(request: DescribeRequest) -> ModelDescription:
         operators=dict(Counter(_text(node.op_type) for node in all_nodes(model)).most_common()),
         external_files=external_files(model),
     )
+    graph_sha256 = _graph_sha256(model, [file.location for file in description.external_files])
     _leave_out_weights(model)
     request.outline_path.write_bytes(model.SerializeToString())
-    return description
+    return Described(description=description, graph_sha256=graph_sha256)
+
+
+def _graph_sha256(model: ModelProto, locations: list[str]) -> str:
+    """Strips the model of what the builder does not read, and hashes the rest. Data files count by their order."""
+    if model.producer_name != "TensorRT":  # under that name, the parser reads attributes of TensorRT's own
+        model.ClearField("producer_name")
+    for name in ("producer_version", "domain", "model_version"):
+        model.ClearField(name)
+    _strip_annotations(model)
+    numbers = {location: str(number) for number, location in enumerate(locations)}
+    entries = [entry for tensor in all_tensors(model) for entry in tensor.external_data if entry.key == "location"]
+    given = [_text(entry.value) for entry in entries]
+    for entry, location in zip(entries, given, strict=True):
+        entry.value = numbers.get(safe_location(location), "")
+    sha256 = hashlib.sha256(model.SerializeToString(deterministic=True)).hexdigest()
+    for entry, location in zip(entries, given, strict=True):  # the outline needs them
+        entry.value = location
+    return sha256
+
+
+def _strip_annotations(message: Message) -> None:
+    for field, value in message.ListFields():
+        if field.name in ("doc_string", "metadata_props"):
+            message.ClearField(field.name)
+        elif field.message_type is not None:
+            for inner in [value] if isinstance(value, Message) else value:
+                _strip_annotations(inner)
 
 
 def type_name(element_type: int) -> str:

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from engine_service.graph.accuracy.comparison import NO_EVIDENCE, deviations, has_evidence, judge, not_run
+from engine_service.graph.accuracy.comparison import NO_EVIDENCE, deviations, has_evidence, judge
 from engine_service.graph.accuracy.samples import Arrays
+from engine_service.graph.accuracy.threshold import not_run
 from engine_service.graph.contracts import EngineOutputsRequest, Verdict
 
 

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from engine_service.graph.accuracy.comparison import CONVERSION, check_conversion, not_run
+from engine_service.graph.accuracy.comparison import CONVERSION, check_conversion, check_finite
 from engine_service.graph.accuracy.equivalence import Baseline
 from engine_service.graph.accuracy.export import export_batches
 from engine_service.graph.accuracy.feeds import Feeds
+from engine_service.graph.accuracy.threshold import CHECK_IS_OFF, not_run
 from engine_service.graph.contracts import Preparation, PrepareRequest
 from engine_service.graph.model_files import WeightStore, copy_of
 from engine_service.graph.precision.convert import advise_builder, convert, wants_rewrite
@@ -26,6 +27,9 @@ def prepare(request: PrepareRequest) -> Preparation:
         feeds = _edit(model, request, store, preparation)
         origins = _repair(model, feeds, store, preparation) if request.repair else {}
         model = store.without_weights(model)
+        if feeds.kind == "samples" and request.options.check_accuracy and (fatal := check_finite(model, feeds, store)):
+            preparation.findings += fatal
+            return preparation
         converted = _set_precision(model, request, feeds, store, origins, preparation)
         if request.export_batches:
             folder = request.output_dir / "batches"
@@ -92,7 +96,7 @@ def _set_precision(
     elif options.timing_only:
         preparation.accuracy = not_run(CONVERSION, "the scales of a timing-only engine are invented.")
     elif not options.check_accuracy:
-        preparation.accuracy = not_run(CONVERSION, "check_accuracy is off.")
+        preparation.accuracy = not_run(CONVERSION, CHECK_IS_OFF)
     else:
         preparation.accuracy, findings = check_conversion(model, conversion.model, options, feeds, store)
         preparation.findings += findings

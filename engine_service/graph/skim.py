@@ -1,5 +1,6 @@
-"""Parses a model without reading its weights, by stepping over them in protobuf's wire format."""
+"""Parses a model without holding its weights, by stepping over them in protobuf's wire format."""
 
+import hashlib
 import mmap
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +16,7 @@ _PROTOBUF_LIMIT_BYTES = 2**31
 
 
 def skim_model(path: Path) -> ModelProto | None:
-    """The weights of the main graph come without their raw data. None leaves the verdict to a full parse."""
+    """The main graph's weights have their SHA-256 in place of their data. None leaves the verdict to a full parse."""
     if not 0 < path.stat().st_size < _PROTOBUF_LIMIT_BYTES:
         return None
     with path.open("rb") as file:
@@ -26,8 +27,7 @@ def skim_model(path: Path) -> ModelProto | None:
             for initializer in _merge_all_but(GraphProto.INITIALIZER_FIELD_NUMBER, graph, model.graph):
                 tensor = model.graph.initializer.add()
                 for raw_data in _merge_all_but(TensorProto.RAW_DATA_FIELD_NUMBER, initializer, tensor):
-                    if not is_weight(tensor):
-                        tensor.raw_data = bytes(raw_data)
+                    tensor.raw_data = hashlib.sha256(raw_data).digest() if is_weight(tensor) else bytes(raw_data)
     except (DecodeError, LookupError):
         return None
     return model if model.HasField("graph") else None

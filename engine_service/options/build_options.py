@@ -1,15 +1,16 @@
 """The typed build options. Validation also normalises, so that equivalent spellings compare equal."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from engine_service.errors import ServiceError
+from engine_service.options.layer_patterns import LAYER_OPTIONS
 from engine_service.options.shapes import AxisRange, Profile, Shape
 from engine_service.options.sizes import format_size, parse_size_bytes
-from engine_service.options.validation import validated
+from engine_service.options.validation import require_few_values, validated
 from engine_service.options.whole_numbers import WHOLE_NUMBER
 
 Precision = Literal["fp4", "int4", "fp8", "int8", "fp16", "bf16", "tf32", "fp32"]
@@ -52,7 +53,7 @@ class BuildOptions(BaseModel):
     strongly_typed: bool = False
     precision_constraints: Literal["none", "prefer", "obey"] = "none"
     layer_precisions: dict[str, DataType] = {}
-    """By node or layer name, where `*` matches any text; later entries win."""
+    """By node or layer name, where `*` matches any text. An exact name beats a pattern, and a later pattern wins."""
     layer_output_types: dict[str, list[DataType]] = {}
     input_formats: list[IOFormat] = []
     """One entry for all inputs, or one each."""
@@ -151,9 +152,29 @@ class BuildOptions(BaseModel):
                 raise ValueError(f"give {short} or {full}, not both")
             if value is not None:
                 options[full] = [value] if short == "shapes" else _size_bytes(short, value)
-        if options.get("layer_precisions") or options.get("layer_output_types"):
-            options.setdefault("precision_constraints", "obey")
         return options
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _note_what_was_given(cls, given: Any, validate: Callable[[Any], "BuildOptions"]) -> "BuildOptions":
+        """Leaves in `model_fields_set` only what the user chose, so that a flag can be told to contradict it."""
+        if not isinstance(given, dict):
+            return validate(given)
+        names_layers = given.get("layer_precisions") or given.get("layer_output_types")
+        options = validate(({"precision_constraints": "obey"} if names_layers else {}) | given)
+        if "precision_constraints" not in given:
+            options.model_fields_set.discard("precision_constraints")
+        if given.keys() >= cls.model_fields.keys():  # a build's options, copied whole: its defaults were not chosen
+            options.model_fields_set.intersection_update(options.non_defaults())
+        options.model_fields_set.difference_update(name for name, value in given.items() if value is None)
+        options.model_fields_set.difference_update(name for name, value in options if value in ([], {}))
+        return options
+
+    @field_validator(*LAYER_OPTIONS)
+    @classmethod
+    def _exact_names_last(cls, rules: dict[str, Any]) -> dict[str, Any]:
+        """The last rule that matches a layer is applied, and in trtexec an exact name beats any pattern."""
+        return dict(sorted(rules.items(), key=lambda rule: "*" not in rule[0]))
 
     @field_validator("precision", mode="before")
     @classmethod
@@ -216,6 +237,13 @@ class BuildOptions(BaseModel):
     def non_defaults(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)
 
+    def as_given(self) -> dict[str, Any]:
+        """Returns the options that were chosen, including any whose chosen value is the default."""
+        given = self.model_dump(mode="json", exclude_unset=True)
+        if "optimization_level" in given and self.optimization_level is None:
+            given["optimization_level"] = _DEFAULT_OPTIMIZATION_LEVEL
+        return given
+
     @property
     def reduced_precisions(self) -> list[Precision]:
         return [name for name in self.precision if name not in ("fp32", "tf32")]
@@ -245,7 +273,8 @@ def validate_options(given: Mapping[str, Any]) -> BuildOptions:
 
 def merge_options(typed: BuildOptions, from_flags: Mapping[str, Any]) -> BuildOptions:
     """Combine both ways of asking; neither may overrule the other silently."""
-    asked = typed.non_defaults()
+    asked = typed.as_given()
+    require_few_values(from_flags)
     merged = validate_options({**asked, **from_flags})
     for name in from_flags.keys() & asked.keys():
         if getattr(merged, name) != getattr(typed, name):

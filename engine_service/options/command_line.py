@@ -1,7 +1,6 @@
 """Splits a pasted trtexec command line into its flags."""
 
 import re
-import shlex
 
 from engine_service.errors import ServiceError
 
@@ -11,6 +10,13 @@ _FIRST_FLAG = re.compile(r"""(?:^|\s)["']?--\w""")
 _SHELL_OPERATOR = re.compile(r"\d?[<>]|[|;&#]")
 _TYPOGRAPHY = str.maketrans(
     {0x2018: "'", 0x2019: "'", 0x201C: '"', 0x201D: '"', 0xA0: " ", 0xFEFF: "", 0x200B: ""},
+)
+# A backslash only escapes a quote or a space, so that Windows paths survive.
+_WORD_PART = re.compile(
+    r"""(?P<space>[ \t\r\n]+)
+    | '(?P<single>[^']*)' | "(?P<double>(?:[^"\\]|\\"|\\(?!"))*)"
+    | \\(?P<escaped>['" ]) | (?P<plain>[^ \t\r\n'"\\]+|\\) | (?P<unclosed>.)""",
+    re.VERBOSE,
 )
 _LONG_DASH = re.compile(r"(?<!\S)[\u2013\u2014]-?(?=\w)")
 
@@ -22,14 +28,7 @@ def split_command_line(text: str) -> list[str]:
     programs = list(_PROGRAM.finditer(text)) if not first_flag else list(_PROGRAM.finditer(text[: first_flag.start()]))
     if programs:
         text = text[programs[-1].end() :]
-    # A backslash only escapes a quote or a space, so that Windows paths survive.
-    text = re.sub(r"""\\(?!['" ])""", r"\\\\", text)
-    try:
-        words = shlex.split(text)
-    except ValueError as error:
-        raise ServiceError(
-            "invalid-options", f"The trtexec flags cannot be split: {error}.", "Close every quotation mark."
-        ) from error
+    words = _split_words(text)
     end = next((index for index, word in enumerate(words) if _SHELL_OPERATOR.match(word)), len(words))
     if any(word.startswith("--") for word in words[end:]):
         raise ServiceError(
@@ -38,3 +37,18 @@ def split_command_line(text: str) -> list[str]:
             "Remove that part of the line, or move the flags before it.",
         )
     return words[:end]
+
+
+def _split_words(text: str) -> list[str]:
+    """Splits as a shell does. `shlex` would take time that grows with the square of a word's length."""
+    words: list[list[str]] = [[]]
+    for part in _WORD_PART.finditer(text):
+        kind = str(part.lastgroup)
+        if kind == "space":
+            words.append([])
+        elif kind == "unclosed":
+            message = "The trtexec flags cannot be split: No closing quotation."
+            raise ServiceError("invalid-options", message, "Close every quotation mark.")
+        else:
+            words[-1].append(part[kind].replace('\\"', '"') if kind == "double" else part[kind])
+    return ["".join(parts) for parts in words if parts]

@@ -13,6 +13,8 @@ from engine_service.options.sizes import format_size, parse_size_bytes
 from engine_service.options.suggestions import did_you_mean
 
 _BOUNDS = ("min", "opt", "max")
+_MOST_SHAPES = 10_000
+_MOST_BAD_FLAGS, _LONGEST_QUOTE = 20, 500
 # These also take their value after a space, which trtexec's own flags never do.
 _OWN_VALUE_FLAGS = (
     "dim",
@@ -55,7 +57,9 @@ def parse_flags(words: Sequence[str]) -> ParsedFlags:
         try:
             reader.read(flag, value)
         except ValueError as error:
-            complaints.append(Evidence(str(error), subject=word.partition("=")[0]))
+            complaints.append(Evidence(str(error)[:_LONGEST_QUOTE], subject=word.partition("=")[0][:_LONGEST_QUOTE]))
+            if len(complaints) == _MOST_BAD_FLAGS:
+                break
     if complaints:
         raise ServiceError(
             "invalid-options",
@@ -164,6 +168,9 @@ class _FlagReader:
                 f"Profile {gaps[0]} has no shapes.",
                 "Number the profiles from --profile=0 without gaps, each followed by its shape flags.",
             )
+        if count * len(self._inference_shapes) > _MOST_SHAPES:
+            message = f"--shapes gives more than {_MOST_SHAPES:,} shapes over all profiles."
+            raise ServiceError("limit-exceeded", message, "Use fewer profiles, or --dim.", status=413)
         for index in range(count):
             for name, shape in self._inference_shapes.items():
                 self._profiles[index].setdefault(name, {"opt": shape})

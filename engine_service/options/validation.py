@@ -1,7 +1,8 @@
 """Turns pydantic's complaints into the service's error shape."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -12,13 +13,15 @@ from engine_service.options.suggestions import did_you_mean
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
 _MOST_COMPLAINTS = 20
+_MOST_VALUES = 50_000
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 
 
 def invalid_input(code: str, errors: Sequence[Mapping[str, Any]], known_names: Iterable[str] = ()) -> ServiceError:
     evidence = []
     for error in errors[:_MOST_COMPLAINTS]:
-        path = [str(part) for part in error["loc"] if part not in ("body", "query", "path")]
+        path = [str(part)[:200] for part in error["loc"] if part not in ("body", "query", "path")]
         text = str(error["msg"]).removeprefix("Value error, ")
         if error["type"] == "extra_forbidden":
             text = "There is no such field." + did_you_mean(path[-1], known_names)
@@ -27,6 +30,34 @@ def invalid_input(code: str, errors: Sequence[Mapping[str, Any]], known_names: I
         evidence.append(Evidence(text, subject=".".join(path) or None))
     message = "; ".join(f"{item.subject}: {item.text}" if item.subject else item.text for item in evidence)
     return ServiceError(code, message, "Correct what the message names and send the request again.", evidence)
+
+
+def require_few_values(document: object) -> None:
+    """Refuses a document with so many values that reporting on each would take seconds and gigabytes."""
+    if next(islice(_values(document), _MOST_VALUES, None), None):
+        message = f"The request holds more than {_MOST_VALUES:,} values."
+        raise ServiceError("limit-exceeded", message, "Name layers by pattern, and write shapes as text.", status=413)
+
+
+def require_unicode(document: object) -> None:
+    """Raises ValueError for a lone surrogate, which can be neither stored nor sent back."""
+    for field, value in _values(document):
+        if isinstance(value, str) and (found := _SURROGATE.search(value)):
+            around = ascii(value[max(found.start() - 20, 0) : found.end() + 20])
+            raise ValueError(f"{field!a} is not valid Unicode near {around}; a name in another encoding does that")
+
+
+def _values(document: object) -> Iterator[tuple[object, object]]:
+    """Yields every key and value at any depth, each with the top-level field that it is in."""
+    for field, content in document.items() if isinstance(document, Mapping) else ():
+        pending = [content, field]
+        while pending:
+            value = pending.pop()
+            if isinstance(value, Mapping):
+                pending += [*value.values(), *value]
+            elif isinstance(value, list | tuple):
+                pending += value
+            yield field, value
 
 
 def validated(model: type[Parsed], given: Mapping[str, Any], code: str = "invalid-request") -> Parsed:

@@ -34,10 +34,10 @@ def sqlite_url(path: Path) -> str:
     return make_url("sqlite://").set(database=str(path)).render_as_string()
 
 
-def _read_json(stored: str) -> Any:
+def _read_json(stored: str | bytes) -> Any:
     """Parses a JSON column, replacing any lone surrogate, which no answer could carry."""
     document = json.loads(stored)
-    if "\\ud" in stored:
+    if "\\ud" in (stored if isinstance(stored, str) else stored.decode()):
         return json.loads(json.dumps(document, ensure_ascii=False).encode(errors="replace"))
     return document
 

@@ -54,6 +54,11 @@ class Measurement(BaseModel):
     """With one inference in flight at a time."""
     accuracy: Accuracy
 
+    @property
+    def engine_check(self) -> str:
+        """Says how far the engine was checked, for its manifest."""
+        return f"Loaded and run on {self.device}. Outputs: {self.accuracy.summary}"
+
     @computed_field  # type: ignore[prop-decorator]
     @property
     def summary(self) -> str:
@@ -77,7 +82,7 @@ class Build(BaseModel):
     labels: dict[str, str]
     state: BuildState
     cached: bool
-    """The engine was already stored."""
+    """The engine was already stored, so the builder did not run."""
     shared: bool
     """It joined work that an identical request had started."""
     imported: bool
@@ -120,6 +125,12 @@ class Build(BaseModel):
     """What the work took when it was done; for a cached build, the time saved."""
     attempts: list[Attempt]
     events: list[StateChange]
+
+    @property
+    def missed_checks(self) -> list[Accuracy]:
+        """The accuracy checks, of the converted graph and of the engine, that fell below the threshold."""
+        checks = (self.accuracy, self.measurement.accuracy if self.measurement else None)
+        return [check for check in checks if check and check.status == "failed"]
 
     @property
     def worst_cosine(self) -> float | None:

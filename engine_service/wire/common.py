@@ -1,13 +1,17 @@
 """Shapes that several resources share."""
 
+import hashlib
 import re
-from typing import Annotated, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from engine_service.errors import Problem
+from engine_service.options.validation import require_few_values, require_unicode
 
 Item = TypeVar("Item")
+_LONGEST_STEM = 80
+_LAST_LATIN_LETTER = "\u024f"
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]*$")]
 
 
@@ -15,6 +19,13 @@ class RequestBody(BaseModel):
     """A misspelt field is refused rather than ignored."""
 
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, given: Any) -> Any:
+        require_few_values(given)
+        require_unicode(given)
+        return given
 
 
 class Page(BaseModel, Generic[Item]):
@@ -33,5 +44,10 @@ class ErrorBody(BaseModel):
 
 
 def file_stem(name: str) -> str:
-    """Safe in a header, a shell and any file system."""
-    return re.sub(r"[^A-Za-z0-9._-]+", "_", re.sub(r"(?i)\.onnx$", "", name)).strip("._-")[:80] or "model"
+    """Returns the name in a form that is safe in a header, a shell and any file system."""
+    name = re.sub(r"(?i)\.onnx$", "", name)
+    stem = re.sub(r"[^A-Za-z0-9._-]+", "_", name).strip("._-")
+    if len(stem) > _LONGEST_STEM or any(letter.isalnum() and letter > _LAST_LATIN_LETTER for letter in name):
+        # Names that differ only in what was dropped must not share a file or a Triton folder.
+        return f"{stem[: _LONGEST_STEM - 9] or 'model'}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    return stem or "model"

@@ -6,13 +6,14 @@ from pydantic import BaseModel
 
 from engine_service.graph.contracts import ModelDescription
 from engine_service.options.build_options import Sha256
-from engine_service.wire.common import RequestBody, StoredFile
+from engine_service.wire.common import Name, RequestBody, StoredFile
 
 
 class Model(BaseModel):
     id: str
     """The SHA-256 of the .onnx file; with external data, of the list of all its files' hashes."""
     name: str
+    """That of its latest upload. A build that is given no name takes it."""
     size_bytes: int
     created_at: datetime
     description: ModelDescription
@@ -25,3 +26,9 @@ class Model(BaseModel):
 class ModelFiles(RequestBody):
     files: dict[str, Sha256]
     """Uploaded files, by the location that the model gives them."""
+    name: Name | None = None
+    """For the joined model. By default, that of the model without its data, which other uploads may share."""
+
+
+class ModelChange(RequestBody):
+    name: Name

@@ -1,7 +1,7 @@
 """What callers ask for: a build, or a list of them."""
 
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -54,7 +54,7 @@ class BuildRequest(RequestBody):
     target: Name | TargetRequirements | None = None
     """A target's id, or what the target must be like."""
     name: Name | None = None
-    """The model's name by default."""
+    """By default, the name that the model was last uploaded under."""
     labels: Labels = {}
     priority: int = Field(default=0, ge=-1000, le=1000)
     """Higher goes first."""
@@ -64,6 +64,11 @@ class BuildRequest(RequestBody):
     """False builds anew, even if the engine is stored or being built."""
     preflight: bool = True
     """False sends the model to the builder in spite of preflight's blockers."""
+
+    def as_given(self) -> dict[str, Any]:
+        """Returns the request as JSON, keeping each option that was chosen, even where that is its default."""
+        document = self.model_dump(mode="json", exclude_defaults=True, exclude={"options"})
+        return document | ({"options": options} if (options := self.options.as_given()) else {})
 
 
 class BuildFilter(RequestBody):

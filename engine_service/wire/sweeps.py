@@ -30,6 +30,8 @@ class RebuildRequest(RequestBody):
     target: Name | TargetRequirements
     from_target: Name | None = None
     """Only the engines that were built for this target's id."""
+    name: Name | None = None
+    """Only the engines that were requested under this name."""
     preview: bool = False
 
 

@@ -14,6 +14,7 @@ from engine_service.wire.common import Name, StoredFile
 from engine_service.wire.manifest import EngineFacts
 
 ATTEMPT_TOKEN_HEADER = "X-Attempt-Token"
+MEASURING_IS_OFF = "measuring was turned off"
 OutputRole = Literal["engine", "prepared-model", "prepared-data", "calibration-cache", "timing-cache", "layer-info"]
 
 
@@ -35,6 +36,14 @@ class Pin(BaseModel):
     precision: str | None
 
 
+class StoredEngine(BaseModel):
+    """An engine that needs only to be checked, not built."""
+
+    file: StoredFile
+    facts: EngineFacts
+    was_repaired: bool
+
+
 class Assignment(BaseModel):
     attempt_id: str
     token: str
@@ -50,6 +59,7 @@ class Assignment(BaseModel):
     timeout_s: float
     lease_s: float
     max_log_bytes: int
+    stored_engine: StoredEngine | None = None
 
 
 class Heartbeat(BaseModel):
@@ -80,6 +90,12 @@ class AttemptReport(BaseModel):
     measurement: Measurement | None = None
     layer_times_ms: dict[str, float] = {}
     timing_cache: TimingCacheUse | None = None
+    rewrite_version: int = 2
+    """The worker's version of the graph rewrites. Workers that do not say have this one."""
+    checked_samples: bool = False
+    """The outputs for the user's samples were checked for NaN and infinity, where the model could be run."""
+    reused_engine: bool = False
+    """The assignment's stored engine was checked, and none was built."""
 
 
 class Worker(BaseModel):

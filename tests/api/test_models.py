@@ -23,7 +23,7 @@ COMPUTED_AXES = """h = Shape (x)\n r = Shape (h)\n one = Constant <value_ints = 
 def split_model(tmp_path):
     (tmp_path / "data").mkdir()
     model = example_model()
-    model.doc_string = str(tmp_path)
+    model.graph.name = str(tmp_path)
     onnx.save(model, tmp_path / "split.onnx", save_as_external_data=True, location="data/weights.bin", size_threshold=0)
     return {name: (tmp_path / name).read_bytes() for name in ("split.onnx", "data/weights.bin")}
 

@@ -8,7 +8,7 @@ from sqlalchemy import inspect, text
 from tests import models
 from tests.servers import Server, eventually, refusal
 
-SERVICE_TABLES = {"alembic_version", "targets", "workers", "kernels"}
+SERVICE_TABLES = {"alembic_version", "installation", "targets", "workers", "kernels"}
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,8 @@ def leftovers(server):
         for database in (service.database, service.blobs.chunks._database):
             with database.read() as session:
                 for table in set(inspect(session.connection()).get_table_names()) - SERVICE_TABLES:
-                    found += [table] * session.scalar(text(f"SELECT count(*) FROM {table}"))
+                    but_the_marker = "WHERE storage_key NOT LIKE 'installation-%'" * (table == "blob_chunks")
+                    found += [table] * session.scalar(text(f"SELECT count(*) FROM {table} {but_the_marker}"))
     return found
 
 

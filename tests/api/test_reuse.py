@@ -1,8 +1,14 @@
 """Never build twice."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
 import pytest
+from sqlalchemy import select
 
 from engine_service.client import Client
+from engine_service.store.tables import JobRow
 from tests import models
 from tests.servers import eventually, refusal
 
@@ -77,3 +83,98 @@ def test_a_known_model_is_not_uploaded_again(server, tmp_path):
         assert client.upload_model(path).id == first.id
     assert len(transfers) == 1
     assert server.http.post("/models", content=path.read_bytes()).json()["id"] == first.id
+
+
+def annotated(path, folder):
+    """The same model, as another run of its export script writes it."""
+    model = onnx.load(path)
+    model.doc_string = model.graph.doc_string = model.graph.node[0].doc_string = model.producer_name = str(folder)
+    for owner in (model, model.graph.node[1], model.graph.input[0]):
+        owner.metadata_props.add(key="exported", value="today")
+    onnx.save(model, folder / "again.onnx")
+    return folder / "again.onnx"
+
+
+def test_another_export_of_the_same_graph_is_a_hit_that_outlives_the_first(server, client, tmp_path):
+    first = client.build(path := models.small(tmp_path))
+    layers, log = list(client.layers(first.id)), b"".join(client.log(first.id))
+    second = client.build(annotated(path, tmp_path))
+    assert (second.cached, second.engine.sha256, second.attempts) == (True, first.engine.sha256, [])
+    assert second.model.id != first.model.id and len(client.reparse(first.id)) == 2
+    client.delete(first.id)
+    assert server.http.delete(f"/models/{first.model.id}").status_code == 204
+    assert (list(client.layers(second.id)), b"".join(client.log(second.id))) == (layers, log)
+    assert client.download_engine(second.id, tmp_path) and client.build(tmp_path / "again.onnx").cached
+
+
+def test_one_changed_weight_is_another_engine(client, tmp_path):
+    client.build(path := models.small(tmp_path))
+    model = onnx.load(path)
+    largest = max(model.graph.initializer, key=lambda tensor: len(tensor.raw_data))
+    largest.raw_data = largest.raw_data[:-4] + bytes(4)
+    onnx.save(model, path)
+    assert not client.build(path).cached
+
+
+def test_options_that_do_not_shape_the_engine_are_answered_at_once(server, client, tmp_path):
+    first = client.build(models.small(tmp_path), trtexec="--fp16")
+    for flag in ("--min-cosine=0.5", "--no-measure", "--no-accuracy-check", "--no-repair", "--stronglyTyped"):
+        again = client.submit(first.model.id, trtexec=f"--fp16 {flag}")
+        assert (again.state, again.cached, again.engine.sha256) == ("succeeded", True, first.engine.sha256), flag
+        assert again.options != first.options and again.layer_count == first.layer_count
+    strict = client.submit(first.model.id, trtexec="--fp16 --min-cosine=1")
+    assert (strict.cached, strict.accuracy.status, strict.accuracy.min_cosine) == (True, "failed", 1)
+    assert "accuracy-low-on-synthetic-inputs" in {finding.code for finding in strict.findings}
+    assert client.get(first.id) == first
+
+
+def test_a_missing_check_is_run_without_the_builder_and_its_result_is_judged_again(client, tmp_path):
+    np.save(tmp_path / "samples.npy", np.random.default_rng(0).normal(size=(4, 3, 32, 32)).astype("f"))
+    options = {"precision": "fp16", "samples": client.upload_file(tmp_path / "samples.npy").sha256}
+    unchecked = client.build(path := models.small(tmp_path), options | {"check_accuracy": False})
+    checked = client.build(path, options)
+    assert (unchecked.accuracy.status, checked.accuracy.status, checked.cached) == ("not-run", "passed", True)
+    assert (checked.engine.sha256, checked.layer_count) == (unchecked.engine.sha256, unchecked.layer_count)
+    assert b"TensorRT version" not in b"".join(client.log(checked.id, attempt=1))
+    assert b"".join(client.log(checked.id)) == b"".join(client.log(unchecked.id))
+
+    missed = client.submit(checked.model.id, options | {"min_cosine": 1})
+    assert (missed.state, missed.error.code, missed.engine, missed.attempts) == ("failed", "accuracy-too-low", None, [])
+    assert client.submit(checked.model.id, options).state == "succeeded"
+
+
+def test_a_repaired_engine_is_not_given_to_a_request_that_forbids_repairs(client, tmp_path):
+    body = "g (float[2,4] x) => (float[2,4] y) { y = com.microsoft.QuickGelu (x) }"
+    path = models.save(models.from_text(body, domains=', "com.microsoft" : 1'), tmp_path)
+    assert client.build(path).repairs
+    assert client.build(path, {"repair": False}, preflight=False).state == "failed"
+
+
+def test_a_new_version_of_the_rewrites_costs_only_the_rewritten_engines(server, client, tmp_path):
+    plain, converted = (
+        client.build(path, trtexec=flags) for path in [models.small(tmp_path)] for flags in ("", "--fp16")
+    )
+    with server.stores() as service, service.database.write() as session:
+        for job in session.scalars(select(JobRow).filter_by(model_id=plain.model.id)):
+            job.report = job.report | {"rewrite_version": 1}
+    again = [client.wait(client.submit(build.model.id, build.options).id) for build in (plain, converted)]
+    assert [build.cached for build in again] == [True, False]
+
+
+def test_requests_for_one_engine_that_arrive_together_run_the_builder_once(start_server, tmp_path):
+    client = start_server(workers=2).client
+    model = client.upload_model(models.small(tmp_path))
+    sweep = client.wait_for_sweep(client.sweep(model, {"min_cosine": [0.5, 0.6, 1]}, trtexec="--fp16").id)
+    assert [cell.build.cached for cell in sweep.items] == [False, True, True]
+    assert [cell.best for cell in sweep.items] == [True, True, False]  # the last missed its accuracy check
+
+
+def test_a_repeated_submission_gets_the_first_build(server, client, tmp_path):
+    model, key = client.upload_model(models.small(tmp_path)), {"Idempotency-Key": str(tmp_path)}
+    request = {"model": model.id, "cache": False}
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(lambda _: server.http.post("/builds", json=request, headers=key).json(), range(4)))
+    assert [answer["id"] for answer in answers] == [build.id for build in client.builds(model=model.id)] * 4
+    refusal(
+        server.http.post("/builds", json=request | {"trtexec": "--fp16"}, headers=key), 422, "idempotency-key-reused"
+    )

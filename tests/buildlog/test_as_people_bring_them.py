@@ -51,7 +51,7 @@ VARIANTS = {
     "web page": f"Skip to content\nERROR in my build?\n```\n{LOG}```\nSign in to comment".encode(),
     "gzip": gzip.compress(LOG.encode()),
     "gzip in two members": gzip.compress(LOG[:999].encode()) + gzip.compress(LOG[999:].encode()),
-    "gzip without its trailer": gzip.compress(LOG.encode("utf-16"))[:-8],
+    "gzip padded with zeros": gzip.compress(LOG.encode("utf-16")) + bytes(100),
 }
 
 
@@ -96,3 +96,17 @@ def test_gzip_that_expands_too_far_is_refused(text, limit_bytes):
     with pytest.raises(ServiceError) as refusal:
         list(decode([gzip.compress(text)], max_text_bytes=limit_bytes))
     assert (refusal.value.problem.code, refusal.value.status) == ("log-too-large", 413)
+
+
+PACKED = gzip.compress(LOG.encode())
+
+
+@pytest.mark.parametrize(
+    "content",
+    [PACKED[:-8], PACKED[:300], PACKED[:300] + b"?" + PACKED[301:], PACKED[:-8] + bytes(8), PACKED + PACKED[:300]],
+    ids=["no trailer", "cut off", "a wrong byte", "a wrong checksum", "second member cut off"],
+)
+def test_a_damaged_gzip_file_is_not_taken_for_a_build_that_stopped(content):
+    with pytest.raises(ServiceError, match="damaged") as refusal:
+        read_report([content])
+    assert refusal.value.problem.code == "log-damaged"

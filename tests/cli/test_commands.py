@@ -10,10 +10,11 @@ import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from engine_service.cli.local_server import DataFolder
-from engine_service.client import ServiceError
+from engine_service.client import Client, ServiceError
 from tests import models
 from tests.servers import COMMAND, environment, eventually, run_cli
 
@@ -147,3 +148,51 @@ def test_the_log_of_an_rtx_build_is_never_called_tensorrts(server, tmp_path):
     (tmp_path / "build.log").write_text(server.cli("logs", build.id).stdout)
     for command in ("explain", "import"):
         assert build.target.title in server.cli(command, tmp_path / "build.log").stdout
+
+
+def test_a_model_may_be_called_trtexec_and_a_path_need_not_be_utf_8(server, tmp_path):
+    samples = os.fsdecode(b"\xe9chantillons.npy")
+    np.save(tmp_path / samples, np.ones((1, 8), "f"))
+    models.save(models.tiny(), tmp_path, "trtexec.onnx")
+    done = server.cli("build", "trtexec.onnx", f"--samples={samples}", "--json", cwd=tmp_path)
+    assert (done.returncode, json.loads(done.stdout)["name"]) == (0, "trtexec")
+
+
+def test_a_sweep_refuses_the_cell_that_its_flags_contradict(server, tmp_path):
+    done = server.cli("sweep", models.small(tmp_path), "--fp16", "--vary=precision=tf32,fp16", "--json")
+    refused, built = json.loads(done.stdout)["items"]
+    assert "disagree about precision" in refused["error"]["message"] and built["build"]["precision"] == "fp16"
+
+
+@pytest.mark.parametrize(("flags", "status"), [([], 1), (["--fp16"], 1), (["--no-accuracy-check"], 0)])
+def test_outputs_that_are_not_finite_on_the_samples_fail_the_build(server, tmp_path, flags, status):
+    np.save(tmp_path / "samples.npy", np.ones((2, 8), "f"))
+    path = models.save(models.tiny(np.nan), tmp_path)
+    done = server.cli("build", path, "--samples", tmp_path / "samples.npy", *flags, "--json")
+    error = json.loads(done.stdout)["error"]
+    assert (done.returncode, error and error["code"]) == (status, "outputs-not-finite" if status else None)
+
+
+def test_following_a_log_and_downloading_resume_across_a_restart(start_server, tmp_path):
+    server = start_server()
+    build = server.client.submit(server.client.upload_model(models.slow(tmp_path)))
+    log = server.client.log(build.id, follow=True)
+    followed = next(log)
+    server.stop()
+    with ThreadPoolExecutor(1) as pool:
+        rest = pool.submit(b"".join, log)
+        client = server.start().client
+        followed += rest.result()
+    assert client.get(build.id).state == "succeeded"
+    assert followed == b"".join(piece for number in (1, 2) for piece in client.log(build.id, attempt=number))
+
+    with ThreadPoolExecutor(1) as pool:
+        restarts = []
+
+        def kill_the_server_once(*_):
+            if not restarts:
+                server.stop(signal.SIGKILL)
+                restarts.append(pool.submit(server.start))
+
+        with Client(server.url, progress=kill_the_server_once) as downloader:
+            assert downloader.download_engine(build.id, tmp_path).stat().st_size > 40 << 20

@@ -42,7 +42,7 @@ def test_two_builds_are_compared_with_a_changes_only_switch(page, client, sweep)
 
 def test_a_sweeps_table_and_plot_and_its_models_trends(page, sweep):
     page.goto("/sweeps")
-    page.locator(f"a[href='/sweeps/{sweep.id}']").click()
+    page.locator(f"a[href$='/sweeps/{sweep.id}']").click()
     expect(page.get_by_role("row", name="precision=int8")).to_contain_text("refused")
     expect(page.get_by_role("row", name="precision=tf32")).to_contain_text("best")
     expect(page.locator(".scatter circle")).to_have_count(2)

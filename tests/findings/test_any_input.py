@@ -26,7 +26,7 @@ def refusal_or_sound_report(data):
     try:
         report = explain([data])
     except ServiceError as refusal:
-        return refusal.problem.code == "not-a-tensorrt-log"
+        return refusal.problem.code in ("not-a-tensorrt-log", "log-damaged")
     encoded = json.dumps(asdict(report), allow_nan=False, ensure_ascii=False).encode()
     round_trips = REPORT.validate_json(encoded) == pickle.loads(pickle.dumps(report)) == report
     return round_trips and b"\\u0000" not in encoded and "\x1b" not in render_report(report)

@@ -102,11 +102,11 @@ def test_tokens_are_stored_hashed_and_can_be_revoked(guarded):
 def test_the_dashboard_signs_in_with_a_token(guarded):
     with httpx.Client(base_url=guarded.url, trust_env=False) as browser:
         for page in ("/", "/builds/x"):
-            assert browser.get(page).headers["location"].startswith("/sign-in?next=")
+            assert browser.get(page).next_request.url.path == "/sign-in"
         for token in ("wrong", guarded.tokens["worker"]):
             assert browser.post("/sign-in", data={"token": token}).status_code == 401
         signed_in = browser.post("/sign-in?next=//elsewhere.example", data={"token": guarded.tokens["build"]})
-        assert signed_in.headers["location"] == "/" and "HttpOnly" in signed_in.headers["set-cookie"]
+        assert signed_in.next_request.url == f"{guarded.url}/" and "HttpOnly" in signed_in.headers["set-cookie"]
         assert browser.get("/").status_code == browser.get("/api/v1/builds").status_code == 200
         refusal(
             browser.post("/api/v1/builds/x/cancel", headers={"Origin": "http://localhost:1"}), 403, "foreign-origin"

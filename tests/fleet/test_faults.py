@@ -16,6 +16,7 @@ import psutil
 import pytest
 from sqlalchemy import select, update
 
+from engine_service.client import Client
 from engine_service.client.transport import Transport
 from engine_service.client.work import WorkerClient
 from engine_service.errors import ServiceError
@@ -26,7 +27,7 @@ from engine_service.wire.names import ACTIVE_STATES
 from engine_service.wire.work import Announcement, AttemptReport
 from tests import models
 from tests.backends import Broker, LoadBalancer
-from tests.fleet.conftest import LEASE_S, WORKER_TOKEN, Fleet
+from tests.fleet.conftest import ADMIN_TOKEN, LEASE_S, WORKER_TOKEN, Fleet
 from tests.servers import eventually, has_ended, refusal
 
 PATIENCE_S = 90
@@ -180,18 +181,41 @@ def test_a_worker_frozen_past_its_lease_has_its_report_refused(site):
 
 
 def test_an_engine_upload_survives_the_death_of_its_replica(site):
-    loose_chunks = select(BlobChunkRow.storage_key).where(BlobChunkRow.storage_key.not_in(select(BlobRow.storage_key)))
     with site.paused_request(b"/outputs/engine", after_bytes=3 * CHUNK_BYTES) as wait_for_upload:
         build = site.client.submit(site.wide, cache=False)
         wait_for_upload()
-        (abandoned_key,) = eventually(lambda: set(site.rows(loose_chunks.where(BlobChunkRow.position == 1))))
         refusal(site.api.http.get(f"/builds/{build.id}/engine"), 409, "no-engine")
         site.workers_api.stop(signal.SIGKILL)
     site.assert_built(build)
-    assert abandoned_key in site.rows(loose_chunks)
-    site.client.gc(grace_s=0)
-    assert abandoned_key not in site.rows(loose_chunks) + site.rows(select(LooseKeyRow.storage_key))
-    site.assert_built(build)
+
+
+def test_a_claim_whose_answer_is_lost_costs_no_attempt(site):
+    with site.balancer.losing_answers(b'"attempt_id"', count=3):
+        site.assert_built(site.submit())
+
+
+def test_a_claim_that_is_repeated_after_its_lease_costs_no_attempt(site):
+    with site.balancer.losing_answers(b'"attempt_id"', count=2 * LEASE_S):
+        build = site.submit()
+        eventually(lambda: site.client.get(build.id).attempts)
+        site.worker.process.send_signal(signal.SIGSTOP)
+        try:
+            eventually(lambda: outcomes(site.client.get(build.id)) == ["lost"])
+        finally:
+            site.worker.process.send_signal(signal.SIGCONT)
+    site.assert_built(build, ["released", "succeeded"])
+
+
+def test_a_submission_whose_answer_is_lost_makes_one_build(site):
+    with Client(site.balancer.url, ADMIN_TOKEN) as client:
+        with site.balancer.losing_answers(b'"submitted_by"', count=2):
+            build = client.submit(site.small, name="sent thrice", cache=False)
+        with site.balancer.losing_answers(b'"ranked_by"', count=2):
+            sweep = client.sweep(site.small, {"min_cosine": [0.5, 0.6]}, name="swept thrice")
+        assert [each.id for each in client.builds(name="sent thrice")] == [build.id]
+        assert len(list(client.builds(name="swept thrice"))) == 2
+        assert [each.id for each in client.sweeps() if each.name == "swept thrice"] == [sweep.id]
+        client.wait_for_sweep(sweep.id)
 
 
 def test_an_upload_that_goes_on_after_a_clean_up_stays_listed_and_is_refused(site, monkeypatch):

@@ -13,6 +13,10 @@ from tests.api.test_imports import PASSED
 from tests.servers import eventually, refusal, run_cli
 
 
+def blob_files(folder):
+    return [path for path in folder.iterdir() if not path.name.startswith("installation-")]
+
+
 def test_retention_and_gc(start_server, postgres, tmp_path):
     server = start_server(database_url=postgres.new_database(), blob_url=str(tmp_path / "blobs"))
     client = server.client
@@ -24,7 +28,7 @@ def test_retention_and_gc(start_server, postgres, tmp_path):
     hit, unused = client.submit(reused.model.id), server.http.post("/files", content=b"unused").json()
     client.pin(pinned.id)
     refusal(server.http.delete(f"/builds/{pinned.id}"), 409, "wrong-state")
-    eventually(lambda: len(list((tmp_path / "blobs").iterdir())) == 3 * 2 + 1 + 3 + 2)  # every log is sealed
+    eventually(lambda: len(blob_files(tmp_path / "blobs")) == 3 * 2 + 1 + 3 + 2)  # every log is sealed
 
     rehearsal = json.loads(server.cli("gc", "--dry-run", "--max-age-days=5", "--json").stdout)
     assert (rehearsal["builds"], rehearsal["interrupted_uploads"]) == ([reused.id, old.id], 1)
@@ -36,9 +40,9 @@ def test_retention_and_gc(start_server, postgres, tmp_path):
     assert (squeezed.builds, squeezed.models, [build.id for build in client.builds()]) == ([hit.id], 2, [pinned.id])
     with server.stores() as service, service.database.read() as session:
         assert set(session.scalars(select(BlobRow.storage_key))) == {
-            path.name for path in (tmp_path / "blobs").iterdir()
+            path.name for path in blob_files(tmp_path / "blobs")
         }
-    assert squeezed.stored_bytes == sum(path.stat().st_size for path in (tmp_path / "blobs").iterdir())
+    assert squeezed.stored_bytes == sum(path.stat().st_size for path in blob_files(tmp_path / "blobs"))
     assert client.download_engine(pinned.id, tmp_path) and b"".join(client.log(pinned.id))
 
     families = text_string_to_metric_families(server.http.get(f"{server.url}/metrics").text)

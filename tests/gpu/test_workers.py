@@ -205,3 +205,11 @@ def test_the_self_test_builds_each_precision_and_admits_that_nothing_ran():
         (precision, "built") for precision in ("fp32", "tf32", "fp16", "bf16", "int8")
     ]
     assert done.returncode == 0
+
+
+def test_measuring_a_stored_engine_does_not_build_it_again(client, tmp_path):
+    unmeasured = client.build(path := models.small(tmp_path), {"measure": False})
+    measured = client.build(path)
+    assert (unmeasured.measurement, measured.measurement.median_ms, measured.cached) == (None, 1.25, True)
+    assert measured.engine == unmeasured.engine and "Loaded and run" in client.manifest(measured.id).engine_check
+    assert client.submit(measured.model.id, {"min_cosine": 0.5}).measurement.accuracy.min_cosine == 0.5

@@ -1,6 +1,7 @@
 """trtexec's flags, read and written."""
 
 import re
+import shlex
 
 import pytest
 from hypothesis import given
@@ -9,11 +10,11 @@ from hypothesis import strategies as st
 from engine_service.builds.cache_key import cache_key
 from engine_service.builds.plan import read_options
 from engine_service.errors import ServiceError
-from engine_service.options.build_options import BuildOptions, validate_options
+from engine_service.options.build_options import BuildOptions, merge_options, validate_options
 from engine_service.options.command_line import split_command_line
 from engine_service.options.reproduce import trtexec_line
 from engine_service.options.sizes import parse_size_bytes
-from engine_service.options.targets import Target
+from engine_service.options.targets import PluginLibrary, Target
 from engine_service.options.trtexec import parse_flags
 from tests import models
 
@@ -35,7 +36,7 @@ def options_of(flags):
 
 
 def key_of(flags):
-    return cache_key("model", options_of(flags), ORIN)
+    return cache_key("model", options_of(flags).non_defaults(), ORIN)
 
 
 @pytest.mark.parametrize(
@@ -78,15 +79,14 @@ def test_each_flag_that_shapes_the_engine_changes_the_key():
         "",
         "--fp16",
         "--noTF32",
-        "--no-repair",
-        "--min-cosine=0.5",
+        "--stronglyTyped",
         "--shapes=x:1",
         "--cut-outputs=a",
         "--workspace=1",
     ]
-    flags += ["--layerPrecisions=*:fp16,a:fp32", "--layerPrecisions=a:fp32,*:fp16", "--plugins=ops"]
+    flags += ["--layerPrecisions=*:fp16,a:fp32", "--layerPrecisions=a*:fp32,*:fp16", "--layerPrecisions=*:fp16,a*:fp32"]
     assert len(set(map(key_of, flags))) == len(flags)
-    assert cache_key("model", BuildOptions(), ORIN.model_copy(update={"version": "10.3.1"})) != key_of("")
+    assert cache_key("model", {}, ORIN.model_copy(update={"version": "10.3.1"})) != key_of("")
 
 
 @pytest.mark.parametrize(
@@ -150,3 +150,65 @@ def test_any_text_gives_options_or_a_refusal(words, data):
     except ServiceError as error:
         result = error.problem
     assert isinstance(result, BuildOptions) or result.code == "invalid-options"
+
+
+@pytest.mark.parametrize(
+    ("flag", "exact", "pattern"),
+    [("layerPrecisions", "fp32", "fp16"), ("layerOutputTypes", "fp32", "fp16"), ("layerDeviceTypes", "GPU", "DLA")],
+)
+def test_an_exact_layer_name_beats_a_pattern_in_any_order(flag, exact, pattern):
+    first, last = (f"--useDLACore=0 --{flag}={rules}" for rules in (f"a:{exact},*:{pattern}", f"*:{pattern},a:{exact}"))
+    ((option, rules),) = [item for item in options_of(first).non_defaults().items() if item[0].startswith("layer_")]
+    assert list(rules) == ["*", "a"] and key_of(first) == key_of(last)
+    stored_under_the_old_rule = options_of(first).non_defaults() | {option: dict(reversed(rules.items()))}
+    assert cache_key("model", stored_under_the_old_rule, ORIN) != key_of(first)
+
+
+def test_only_the_plugins_that_a_build_uses_are_in_its_key():
+    def key(options, **sha256s):
+        plugins = {name: PluginLibrary(sha256=sha256, operators=[]) for name, sha256 in sha256s.items()}
+        return cache_key("model", options, ORIN.model_copy(update={"plugins": plugins}))
+
+    uses = {"plugins": ["ops"]}
+    assert key({}) == key({}, ops="1") and key(uses, ops="1") == key(uses, ops="1", other="2")
+    assert len({key({}, ops="1"), key(uses, ops="1"), key(uses, ops="2")}) == 3
+
+
+@pytest.mark.parametrize(
+    ("typed", "flags"),
+    [
+        ({"precision": "tf32"}, "--fp16"),
+        ({"refit": False}, "--refit"),
+        ({"optimization_level": 3}, "--builderOptimizationLevel=0"),
+        ({"min_cosine": 0.99}, "--min-cosine=0.5"),
+        ({"layer_precisions": {"a": "fp32"}, "precision_constraints": "obey"}, "--precisionConstraints=prefer"),
+    ],
+)
+def test_a_flag_does_not_overrule_an_option_that_was_given_as_its_default(typed, flags):
+    sent = BuildOptions.model_validate(BuildOptions(**typed).as_given())
+    with pytest.raises(ServiceError, match="disagree"):
+        merge_options(sent, parse_flags(flags.split()).options)
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [{"layer_precisions": {"a": "fp32"}}, {"workspace_bytes": None, "shapes": {}}, BuildOptions().model_dump()],
+    ids=["implied", "empty", "copied whole"],
+)
+def test_what_nobody_chose_is_no_conflict(typed):
+    sent = BuildOptions.model_validate(BuildOptions(**typed).as_given())
+    merged = merge_options(
+        sent, parse_flags(["--precisionConstraints=prefer", "--workspace=1B", "--shapes=x:1"]).options
+    )
+    assert (merged.precision_constraints, merged.workspace_bytes, len(merged.profiles)) == ("prefer", 1, 1)
+
+
+@given(st.text("ab '\"\t", max_size=12))
+def test_words_are_split_as_a_shell_splits_them(text):
+    try:
+        expected = shlex.split(text)
+    except ValueError:
+        with pytest.raises(ServiceError, match="quotation"):
+            split_command_line(text)
+    else:
+        assert split_command_line(text) == expected

@@ -1,9 +1,16 @@
 """What the release stored opens whole."""
 
-import pytest
+import json
+import sqlite3
+from contextlib import closing
 
+import onnx
+import pytest
+from sqlalchemy import select
+
+from engine_service.store.tables import ModelRow
 from tests.released.make_installation import summarise
-from tests.servers import refusal
+from tests.servers import eventually, refusal
 
 # These describe the moment of asking, not what is stored.
 PASSING_FIELDS = {"waiting", "progress"}
@@ -48,3 +55,31 @@ def test_it_answers_as_it_did_and_goes_on_working(start_server, unpack_installat
 
     with server.remote_worker(installation.tokens["worker"]):
         assert client.wait(builds["queued"].id, 60).state == "succeeded"
+
+
+def test_its_engines_serve_the_requests_that_they_are_right_for(start_server, unpack_installation):
+    installation = unpack_installation("sqlite")
+    server = start_server(token=installation.tokens["admin"], **installation.settings)
+    client, tiny = server.client, installation.folder / "tiny.onnx"
+    samples = client.upload_file(installation.folder / "samples.npy").sha256
+    assert client.build(tiny, {"precision": "fp16", "samples": samples}).cached
+    assert not client.build(tiny, trtexec="--layerPrecisions=first:fp32,*:fp16").cached
+
+    def is_identified():
+        with server.stores() as service, service.database.read() as session:
+            return None not in session.scalars(select(ModelRow.graph_sha256)).all()
+
+    eventually(is_identified)
+    exported_again = onnx.load(tiny)
+    exported_again.doc_string = "from another folder"
+    onnx.save(exported_again, tiny)
+    assert client.build(tiny).cached
+
+
+def test_a_build_that_it_stored_with_broken_text_can_be_read(start_server, unpack_installation):
+    installation = unpack_installation("sqlite")
+    finding = {"code": "flag-ignored", "severity": "info", "message": "r\udce9sultat", "hint": "", "evidence": []}
+    with closing(sqlite3.connect(installation.folder / "sqlite/records.sqlite")) as records, records:
+        records.execute("UPDATE builds SET findings = ? WHERE name = 'pinned'", [json.dumps([finding])])
+    client = start_server(token=installation.tokens["admin"], workers="0", **installation.settings).client
+    assert [build.findings[0].message for build in client.builds() if build.pinned] == ["r?sultat"]

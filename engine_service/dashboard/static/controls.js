@@ -1,4 +1,12 @@
 // Copying a command, and picking two builds to compare.
+import { ROOT } from "./elements.js";
+
+// Behind a proxy, only the browser knows the address that commands must use.
+function showAddress() {
+  for (const place of document.querySelectorAll("[data-address]")) place.textContent = ROOT;
+}
+showAddress();
+document.addEventListener("refreshed", showAddress);
 
 document.addEventListener("click", async ({ target }) => {
   if (!target.dataset?.copies) return;
@@ -26,6 +34,6 @@ if (compare) {
   addEventListener("pageshow", update);
   compare.addEventListener("click", () => {
     const [newer, older] = picked();
-    location.assign(`/compare?${new URLSearchParams({ a: older, b: newer })}`);
+    location.assign(`${ROOT}/compare?${new URLSearchParams({ a: older, b: newer })}`);
   });
 }

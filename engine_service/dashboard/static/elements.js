@@ -14,3 +14,7 @@ export function debounced(action, delayMs) {
     timer = setTimeout(action, delayMs);
   };
 }
+
+
+// The dashboard's address without its last slash, which a proxy may have put under a sub-path.
+export const ROOT = new URL("..", import.meta.url).href.slice(0, -1);

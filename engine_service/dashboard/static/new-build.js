@@ -1,10 +1,10 @@
 // Takes files, keeps preflight up to date with the form, and submits it.
-import { byId, debounced, element } from "./elements.js";
+import { byId, debounced, element, ROOT } from "./elements.js";
 import { chosenValues, drawChoices, setOptions, shortName, uploadedFiles } from "./option-fields.js";
 import { drawShapes, setInputs, setShapes, shapeOptions } from "./shape-fields.js";
 import { formatSize, isModel, MODEL_ENDING, post, Refusal, roleOf, upload } from "./uploads.js";
 
-const API = "/api/v1";
+const API = `${ROOT}/api/v1`;
 const PLACE_BY_CODE = [[/^external-data/, "model"], [/target/, "target"], [/range|axis|unknown-input/, "profiles"]];
 // The server's own hints for these speak of flags.
 const FORM_HINTS = {
@@ -54,7 +54,7 @@ function buildRequest() {
     model: model.id,
     target,
     options: { ...options, ...shapeOptions() },
-    name: byId("name").value || null,
+    name: byId("name").value || model.name,
     labels: Object.fromEntries(labels),
     priority: Number(byId("priority").value),
     timeout_s: byId("timeout").value ? Number(byId("timeout").value) : null,
@@ -140,7 +140,7 @@ async function takeFile(file, imported) {
   if (role === "model") return uploadModel(file);
   if (role === "log") return imported.push(...(await upload(`${API}/imports?${nameQuery(file.name)}`, file)).builds);
   const { sha256 } = await upload(`${API}/files`, file);
-  if (dataLocation) useModel(await post(`${API}/models/${model.id}/files`, { files: { [dataLocation]: sha256 } }));
+  if (dataLocation) useModel(await post(`${API}/models/${model.id}/files`, { name: model.name, files: { [dataLocation]: sha256 } }));
   else fill({ [role]: sha256 });
 }
 
@@ -152,7 +152,7 @@ async function takeFiles(files) {
     await takeFile(file, imported).catch((error) => byId("upload-notes").append(note(problemOf(error), `${file.name}: `)));
   }
   if (!imported.length) return;
-  const href = imported.length === 1 ? `/builds/${imported[0].id}` : "/";
+  const href = imported.length === 1 ? `${ROOT}/builds/${imported[0].id}` : `${ROOT}/`;
   if (model || byId("upload-notes").hasChildNodes()) byId("upload-notes").append(element("p", {}, element("a", { href }, "See what was imported")));
   else location.assign(href);
 }
@@ -161,7 +161,7 @@ async function takePastedLine() {
   const trtexec = byId("trtexec").value;
   if (!trtexec.trim()) return;
   try {
-    const { options, findings } = await post("/new/flags", { trtexec, files: uploadedFiles() });
+    const { options, findings } = await post(`${ROOT}/new/flags`, { trtexec, files: uploadedFiles() });
     const names = Object.keys(options).map(shortName).join(", ");
     byId("trtexec").value = "";
     byId("trtexec-notes").replaceChildren(element("p", { className: "hint" }, names ? `The line set ${names}.` : "The line changes no option."), ...findings.map((finding) => note(finding)));
@@ -181,7 +181,7 @@ async function submit(event) {
     if (byId("trtexec").value.trim()) return byId("trtexec").focus(); // it was refused, and the reason is beside it
     const request = buildRequest();
     const kind = request.matrix ? "sweeps" : "builds";
-    location.assign(`/${kind}/${(await post(`${API}/${kind}`, request)).id}`);
+    location.assign(`${ROOT}/${kind}/${(await post(`${API}/${kind}`, request)).id}`);
   } catch (error) {
     latestCheck++;
     showResult(refused(error));
@@ -217,4 +217,4 @@ byId("timeout").value = setup.start.timeout_s ?? "";
 byId("labels").value = Object.entries(setup.start.labels ?? {}).map((pair) => pair.join("=")).join("\n");
 fill(setup.start.options ?? {});
 if (setup.model) useModel(setup.model);
-else if (setup.example) inTurn(async () => takeFiles([new File([await (await fetch("/example.onnx")).blob()], "example.onnx")]));
+else if (setup.example) inTurn(async () => takeFiles([new File([await (await fetch(`${ROOT}/example.onnx`)).blob()], "example.onnx")]));

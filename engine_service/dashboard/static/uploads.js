@@ -2,6 +2,7 @@
 import { byId, element } from "./elements.js";
 
 const UNREACHABLE = { code: "server-unreachable", message: "The server did not answer.", hint: "Check the connection and try again." };
+const TOO_LARGE = { code: "proxy-limit-exceeded", message: "A proxy in front of the server refused the upload as too large (413).", hint: "Ask the operator to raise its limit on a request's body." };
 
 export class Refusal extends Error {
   constructor(problem) {
@@ -24,7 +25,7 @@ function send(url, body, onProgress) {
     request.upload.onprogress = onProgress;
     request.onloadend = () => {
       if (request.status >= 200 && request.status < 300) resolve(request.response);
-      else reject(new Refusal(request.response?.error ?? UNREACHABLE));
+      else reject(new Refusal(request.response?.error ?? (request.status === 413 ? TOO_LARGE : UNREACHABLE)));
     };
     request.send(body);
   });

@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
+import numpy as np
 from onnx import ModelProto
 
 from engine_service.errors import Evidence, Finding
@@ -10,7 +12,8 @@ from engine_service.graph.accuracy.feeds import Feeds
 from engine_service.graph.accuracy.measures import Deviation
 from engine_service.graph.accuracy.runtime import CannotRun, Session
 from engine_service.graph.accuracy.samples import Arrays
-from engine_service.graph.contracts import Accuracy, OutputError
+from engine_service.graph.accuracy.threshold import apply_threshold, not_run
+from engine_service.graph.contracts import Accuracy
 from engine_service.graph.model_files import WeightStore
 from engine_service.graph.walk import all_nodes
 from engine_service.options.build_options import BuildOptions
@@ -26,10 +29,6 @@ _RANDOM_OPERATORS = (
     "Multinomial",
     "Bernoulli",
 )
-
-
-def not_run(compared: str, reason: str) -> Accuracy:
-    return Accuracy(status="not-run", compared=compared, reason=reason)
 
 
 def require_repeatable(model: ModelProto) -> None:
@@ -57,12 +56,22 @@ def has_evidence(found: Iterable[Deviation]) -> bool:
     return any(deviation.compared_values or deviation.changed_shape for deviation in found)
 
 
-def describe_error(output: OutputError) -> Evidence:
-    if output.cosine is None:
-        return Evidence("NaN or infinity appears, or differs from the original's", subject=output.name)
-    if output.max_abs_error is None:
-        return Evidence("its shape differs from the original's", subject=output.name)
-    return Evidence(f"cosine {output.cosine:.6f}, largest error {output.max_abs_error:.3g}", subject=output.name)
+def check_finite(model: ModelProto, feeds: Feeds, store: WeightStore) -> list[Finding]:
+    """Finds the outputs that hold NaN or infinity when the model, before any conversion, is run on the samples."""
+    spoilt: dict[str, str] = {}
+    with suppress(CannotRun):  # then nothing is known about them
+        session = Session(model, store)
+        for batch in feeds.batches():
+            for name, values in session.run(batch).items():
+                if values.dtype.kind == "f" and (count := int(np.count_nonzero(~np.isfinite(values)))):
+                    spoilt.setdefault(name, f"{count} of {values.size} values in a batch are NaN or infinite")
+    if not spoilt:
+        return []
+    name, how = next(iter(spoilt.items()))
+    message = f"On your samples, the model's own output {name} is not finite, before any conversion: {how}."
+    hint = "Look for NaN in the weights and the samples. If such outputs are meant, add --no-accuracy-check."
+    evidence = [Evidence(text, subject=name) for name, text in spoilt.items()]
+    return [Finding("outputs-not-finite", "error", message, hint, evidence)]
 
 
 def check_conversion(
@@ -83,28 +92,11 @@ def check_conversion(
 def judge(
     found: list[Deviation], compared: str, options: BuildOptions, sample_count: int
 ) -> tuple[Accuracy, list[Finding]]:
-    outputs = [deviation.result() for deviation in found]
-    misses = [output for output in outputs if output.cosine is None or output.cosine < options.min_cosine]
-    accuracy = Accuracy(
-        status="failed" if misses else "passed",
+    measured = Accuracy(
+        status="passed",
         compared=compared,
         inputs="samples" if options.samples else "synthetic",
         sample_count=sample_count,
-        min_cosine=options.min_cosine,
-        outputs=outputs,
+        outputs=[deviation.result() for deviation in found],
     )
-    return accuracy, [_too_low(misses, options)] if misses else []
-
-
-def _too_low(misses: list[OutputError], options: BuildOptions) -> Finding:
-    evidence = [describe_error(output) for output in misses]
-    on_samples = options.samples is not None
-    message = (
-        f"In {options.precision_label}, the output {misses[0].name} misses the least cosine of {options.min_cosine} "
-        f"on {'your samples' if on_samples else 'synthetic inputs'}: {evidence[0].text}."
-    )
-    if on_samples:
-        hint = "Use a higher precision, keep sensitive nodes in fp32 with layer_precisions, or lower min_cosine."
-        return Finding("accuracy-too-low", "error", message, hint, evidence)
-    hint = "Synthetic inputs can mislead. Give real ones with --samples=FILE.npz to know."
-    return Finding("accuracy-low-on-synthetic-inputs", "warning", message, hint, evidence)
+    return apply_threshold(measured, options)

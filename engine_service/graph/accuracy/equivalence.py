@@ -8,16 +8,15 @@ from engine_service.errors import Evidence, Finding, ServiceError
 from engine_service.graph.accuracy.comparison import (
     NO_EVIDENCE,
     UNCHECKED_HINT,
-    describe_error,
     deviations,
     has_evidence,
-    not_run,
     require_repeatable,
 )
 from engine_service.graph.accuracy.feeds import Feeds
 from engine_service.graph.accuracy.runtime import CannotRun, Session
 from engine_service.graph.accuracy.samples import Arrays
 from engine_service.graph.accuracy.synthetic import synthetic_batch
+from engine_service.graph.accuracy.threshold import describe_error, not_run
 from engine_service.graph.contracts import Accuracy, Repair
 from engine_service.graph.model_files import WeightStore, copy_of
 from engine_service.graph.structure import drop_unused, normalise, remove_where

@@ -24,13 +24,14 @@ from engine_service.graph.precision.element_types import (
 from engine_service.graph.precision.exact_values import exact_nodes
 from engine_service.graph.precision.int8 import quantizable_nodes, quantize
 from engine_service.graph.precision.interface import requested_types, set_interface_types
-from engine_service.graph.precision.layer_rules import matches, named_precisions
+from engine_service.graph.precision.layer_rules import named_precisions
 from engine_service.graph.precision.lowering import TYPE_BLIND_OPERATORS, retype_nodes, retyped_inputs
 from engine_service.graph.precision.overflow import overflow_reasons
 from engine_service.graph.queries import opset_of
 from engine_service.graph.structure import name_nodes, normalise
 from engine_service.graph.walk import all_nodes, nested_nodes
 from engine_service.options.build_options import BuildOptions
+from engine_service.options.layer_patterns import matches
 
 _QUANTIZED_TYPES = {
     "int8": (TensorProto.INT8, TensorProto.UINT8),

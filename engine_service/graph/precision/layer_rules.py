@@ -1,7 +1,6 @@
 """Resolves `layer_precisions` to nodes, and refuses what a rewrite of the graph cannot honour."""
 
 import difflib
-import re
 from collections.abc import Callable, Mapping
 
 from onnx import ModelProto, NodeProto
@@ -10,21 +9,7 @@ from engine_service.errors import Evidence, ServiceError
 from engine_service.graph.precision.element_types import FLOAT_TYPES
 from engine_service.graph.walk import nested_nodes
 from engine_service.options.build_options import BuildOptions
-
-
-def matches(pattern: str, name: str) -> bool:
-    """`*` is the only wildcard. Matching piece by piece takes linear time, whatever the pattern."""
-    first, *rest = re.split(r"\*+", pattern)
-    if not rest:
-        return name == first
-    if not name.startswith(first):
-        return False
-    position = len(first)
-    for piece in rest[:-1]:
-        if (found := name.find(piece, position)) < 0:
-            return False
-        position = found + len(piece)
-    return name[position:].endswith(rest[-1])
+from engine_service.options.layer_patterns import matches
 
 
 def named_precisions(

@@ -8,11 +8,11 @@ from engine_service.errors import Evidence, Finding, Severity
 from engine_service.findings.wording import some
 from engine_service.graph.describe import type_name
 from engine_service.graph.model_files import copy_of
-from engine_service.graph.precision.layer_rules import matches
 from engine_service.graph.preflight.sites import Site
 from engine_service.graph.preflight.subject import Subject
 from engine_service.graph.structure import name_nodes
 from engine_service.graph.walk import all_nodes
+from engine_service.options.layer_patterns import matches
 from engine_service.options.suggestions import did_you_mean
 
 _DEFAULT_RTX_CAPABILITIES = (80, 86, 89, 120, 121)

@@ -109,6 +109,8 @@ class Evaluator:
         try:
             evaluator = ReferenceEvaluator(gs.export_onnx(alone, do_type_check=False))
             results = evaluator.run(None, {variable.name: value for variable, value in zip(named, values, strict=True)})
+        except MemoryError:
+            raise
         except Exception:  # noqa: BLE001 - whatever cannot be computed here simply stays unknown
             return []
         return [np.asarray(result) for result in results] if not any(isinstance(r, list) for r in results) else []
