@@ -33,7 +33,7 @@ from engine_service.store.tables import AttemptRow, BlobRow, JobRow, LogSegmentR
 from engine_service.wire.names import ACTIVE_STATES
 from tests import models
 from tests.backends import S3, Broker, FlakyS3, LoadBalancer, Postgres
-from tests.fleet.conftest import ADMIN_TOKEN, Fleet
+from tests.fleet import ADMIN_TOKEN, Fleet
 from tests.servers import eventually
 
 REPLICAS, WORKERS, CLIENTS, MODELS = 2, 4, 10, 3

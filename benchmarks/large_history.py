@@ -7,10 +7,10 @@ from functools import partial
 from sqlalchemy import Text, cast, insert, literal, select, text, update
 
 from benchmarks.figures import Figure, medians, timed_s
-from engine_service.builds.log_records import as_records
-from engine_service.builds.runs import store_record
 from engine_service.findings.explain import explain
+from engine_service.findings.records import as_records
 from engine_service.store import tables
+from engine_service.usecases.logs.write import store_record
 from tests import models
 from tests.backends import Postgres
 from tests.generated_logs import generated_log

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from typing import Any, Literal, get_args
 
 Severity = Literal["error", "warning", "info"]
@@ -73,3 +74,10 @@ class ServerUnreachable(ServiceError):
             "Check that it is running and that ENGINE_SERVICE_URL is right.",
             status=503,
         )
+
+
+def did_you_mean(name: str, known_names: Iterable[str]) -> str:
+    """A sentence, with a leading space, that suggests the nearest name; or nothing."""
+    by_lowercase = {known.lower(): known for known in known_names}
+    nearest = get_close_matches(name.lower()[:200], by_lowercase, n=1)
+    return f" Did you mean {by_lowercase[nearest[0]]}?" if nearest else ""

@@ -63,3 +63,8 @@ def start_server(tmp_path):
     yield start
     for running in started:
         running.stop()
+
+
+@pytest.fixture(scope="module", params=["sqlite", "postgresql"])
+def database_kind(request):
+    return request.param

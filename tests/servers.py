@@ -12,9 +12,9 @@ from pathlib import Path
 import httpx
 import psutil
 
-from engine_service.builds.service import Service
 from engine_service.client import Client
 from engine_service.settings import Settings
+from engine_service.usecases.core.service import Service
 
 COMMAND = str(Path(sys.executable).with_name("engine-service"))
 

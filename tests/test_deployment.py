@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from engine_service.cli.serve import serve
-from engine_service.cli.worker import worker
+from engine_service.cli.commands.serve import serve
+from engine_service.cli.commands.worker import worker
 from engine_service.settings import Settings, variable_name
 
 ROOT = Path(__file__).resolve().parents[1]

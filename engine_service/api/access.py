@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 from fastapi import Request
 
-from engine_service.builds.service import Service
-from engine_service.builds.tokens import any_token_was_created, find_token
 from engine_service.errors import ServiceError
+from engine_service.usecases.core.service import Service
+from engine_service.usecases.fleet.tokens import any_token_was_created, find_token
 
 TOKEN_COOKIE = "engine_service_token"
 PUBLIC = "public"

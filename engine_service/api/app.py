@@ -9,25 +9,10 @@ from fastapi import FastAPI
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from engine_service.api import (
-    admin,
-    build_form,
-    builds,
-    delivery,
-    fleet,
-    imports,
-    insight,
-    layers,
-    models,
-    operation,
-    results,
-    sweeps,
-    work,
-)
 from engine_service.api.access import Access
 from engine_service.api.error_handlers import install_error_handlers
+from engine_service.api.routing import API_PREFIX, routers_in
 
-API_PREFIX = "/api/v1"
 # Uploads and submissions may wait for a child process or a slow store, so they get only part of the threads.
 _REQUEST_THREADS, _BUILD_THREADS = 400, 200
 _SECURITY_HEADERS = {
@@ -71,22 +56,6 @@ def create_api(access: Access) -> FastAPI:
     app.state.service, app.state.access = access.service, access
     app.add_middleware(_SecurityHeaders)
     install_error_handlers(app)
-    for router in (
-        work.router,
-        build_form.router,  # before the JSON route of the same path
-        *builds.routers,
-        *models.routers,
-        results.router,
-        layers.router,
-        imports.router,
-        *fleet.routers,
-        insight.router,
-        *sweeps.routers,
-        delivery.router,
-        admin.router,
-        operation.limits,
-    ):
-        app.include_router(router, prefix=API_PREFIX)
-    app.include_router(operation.probes)
-    app.include_router(operation.monitoring)
+    for router in routers_in("engine_service.api.routes"):
+        app.include_router(router)
     return app

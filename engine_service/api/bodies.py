@@ -15,7 +15,7 @@ from starlette.types import Message
 
 from engine_service.errors import ServiceError
 from engine_service.files import PIECE_BYTES
-from engine_service.options.json_text import read_json_object
+from engine_service.json_text import read_json_object
 from engine_service.settings import Settings, limit_exceeded
 
 _STALLED_UPLOAD_S = 120

@@ -1,24 +1,22 @@
-"""The one-call form upload, which shares its path with the JSON route."""
+"""Reads the form that uploads a model and builds it in one call. It shares its path with the JSON route."""
 
 from contextlib import AsyncExitStack
 from typing import Any
 
-from fastapi import Request, Response
-from fastapi.concurrency import run_in_threadpool
+from fastapi import Request
 from starlette.datastructures import FormData, Headers, UploadFile
 from starlette.routing import Match
 from starlette.types import Scope
 
 from engine_service.api.bodies import require_small_options
-from engine_service.api.routing import GuardedRoute, RequesterDep, ServiceDep, router_for
-from engine_service.builds.upload_and_submit import Uploads, upload_and_submit
+from engine_service.api.routing import GuardedRoute
 from engine_service.errors import ServiceError
 from engine_service.files import pieces_of
+from engine_service.json_text import read_json_object
 from engine_service.options.build_options import FILE_OPTIONS
-from engine_service.options.json_text import read_json_object
-from engine_service.options.validation import validated
 from engine_service.settings import Settings
-from engine_service.wire.builds import Build
+from engine_service.usecases.builds.form import Uploads
+from engine_service.validation import validated
 from engine_service.wire.requests import BuildRequest
 
 _FILE = {"type": "string", "format": "binary"}
@@ -38,7 +36,7 @@ FORM_BODY = {
 }
 
 
-class _FormRoute(GuardedRoute):
+class FormRoute(GuardedRoute):
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
         if scope["type"] == "http" and Headers(scope=scope).get("content-type", "").startswith("multipart/form-data"):
             return super().matches(scope)
@@ -48,20 +46,7 @@ class _FormRoute(GuardedRoute):
         await stack.enter_async_context(request.form())
 
 
-router = router_for("build", "builds", _FormRoute)
-
-
-@router.post("/builds", include_in_schema=False)
-async def create_build_from_form(
-    service: ServiceDep, request: Request, response: Response, requester: RequesterDep
-) -> Build:
-    build_request, uploads = await run_in_threadpool(_read_form, await request.form(), service.settings)
-    build = await run_in_threadpool(upload_and_submit, service, build_request, uploads, requester)
-    response.status_code = 200 if build.cached else 202
-    return build
-
-
-def _read_form(form: FormData, settings: Settings) -> tuple[BuildRequest, Uploads]:
+def read_form(form: FormData, settings: Settings) -> tuple[BuildRequest, Uploads]:
     models = form.getlist("model")
     if len(models) != 1 or not isinstance(models[0], UploadFile):
         raise ServiceError("invalid-request", "The form needs one file as `model`.", "With curl: -F model=@model.onnx")

@@ -11,10 +11,10 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from engine_service.builds.outages import STORAGE_ERRORS, explain_storage_error
 from engine_service.errors import ServiceError
 from engine_service.options.build_options import BuildOptions
-from engine_service.options.validation import invalid_input
+from engine_service.usecases.core.outages import STORAGE_ERRORS, explain_storage_error
+from engine_service.validation import invalid_input
 from engine_service.wire.requests import BuildRequest
 
 logger = logging.getLogger(__name__)

@@ -1,8 +1,10 @@
 """Routes that check the caller and the body's size before FastAPI reads any of the body."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AsyncExitStack
+from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
@@ -11,13 +13,14 @@ from fastapi.routing import APIRoute
 
 from engine_service.api.access import PUBLIC
 from engine_service.api.bodies import bounded, spooled_body
-from engine_service.builds.service import Service
-from engine_service.builds.submit import Requester
 from engine_service.errors import ServiceError
 from engine_service.settings import limit_exceeded
+from engine_service.usecases.builds.submit import Requester
+from engine_service.usecases.core.service import Service
 from engine_service.wire.common import ErrorBody
 from engine_service.wire.names import IDEMPOTENCY_HEADER
 
+API_PREFIX = "/api/v1"
 _DEFAULT_PAGE_SIZE = 100
 
 RAW_BODY = {
@@ -58,12 +61,22 @@ class GuardedRoute(APIRoute):
             request.state.upload = await stack.enter_async_context(spooled_body(request))
 
 
-def router_for(role: str, tag: str, route_class: type[GuardedRoute] = GuardedRoute) -> APIRouter:
+def router_for(
+    role: str, tag: str, route_class: type[GuardedRoute] = GuardedRoute, prefix: str = API_PREFIX
+) -> APIRouter:
+    """Returns a router whose routes need a token with this role."""
     return APIRouter(
+        prefix=prefix,
         tags=[tag],
         route_class=type(route_class.__name__, (route_class,), {"role": role}),
         responses={"4XX": {"model": ErrorBody, "description": "Refused"}},
     )
+
+
+def routers_in(package: str) -> Iterator[APIRouter]:
+    """Yields the routers of all the package's modules, so that a new route or page needs no entry elsewhere."""
+    for module in iter_modules(import_module(package).__path__, f"{package}."):
+        yield from (each for each in vars(import_module(module.name)).values() if isinstance(each, APIRouter))
 
 
 async def _service(request: Request) -> Service:

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from itertools import starmap
 
-from engine_service.buildlog.draft import Contest, EngineDraft
 from engine_service.buildlog.report import Alternative, Candidate, Layer, Tensor
+from engine_service.buildlog.run_state import Contest, EngineState
 from engine_service.buildlog.values import COMPILER_SUFFIX, data_type, split_formats, vector_width
 
 _DESCRIBED_WIDTH = re.compile(r"vectorised-(\d{1,4})|% (\d{1,4}) == 0|(Two|Four|Sixteen|Thirty-two) wide", re.ASCII)
@@ -36,7 +36,7 @@ def decide(contest: Contest) -> None:
         contest.winner.won = True
 
 
-def join(layers: list[Layer], contests: list[Contest], engine: EngineDraft, bindings: set[str]) -> None:
+def join(layers: list[Layer], contests: list[Contest], engine: EngineState, bindings: set[str]) -> None:
     by_layer: dict[str, list[Contest]] = defaultdict(list)
     by_tactic: dict[tuple[str, str | None], list[Contest]] = defaultdict(list)
     reformats: dict[tuple[str, str | None], list[Contest]] = defaultdict(list)
@@ -194,7 +194,7 @@ def _tables(layer: Layer, tables: dict[str | None, list[Contest]]) -> list[Conte
     return [table for table in found if table.winner and table.winner.tactic_name == layer.tactic_name]
 
 
-def _likeliest(contests: list[Contest], engine: EngineDraft) -> Contest:
+def _likeliest(contests: list[Contest], engine: EngineState) -> Contest:
     """Of contests that all fit: the kept engine's and the fastest, but the real timing rather than its cached copy."""
     best = min(contests, key=lambda one: (one.engine is not engine, (one.winner and one.winner.time_ms) or 0.0))
     if best.winner and best.winner.source == "timing-cache":

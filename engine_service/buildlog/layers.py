@@ -3,9 +3,9 @@
 import re
 from collections import defaultdict
 
-from engine_service.buildlog.draft import Contest, Draft, EngineDraft, Stage
 from engine_service.buildlog.joining import adopt, assign_candidates, decide, join
 from engine_service.buildlog.report import Candidate, Layer, Run
+from engine_service.buildlog.run_state import Contest, EngineState, RunState, Stage
 from engine_service.buildlog.values import COMPILER_SUFFIX, data_type
 
 _PROFILE = re.compile(r" \[profile (\d{1,4})\]", re.ASCII)
@@ -16,16 +16,16 @@ _FLOATING_OR_QUANTISED = ("fp4", "int4", "fp8", "int8", "fp16", "bf16", "fp32")
 _FIRST_HASH = f"0x{1 << 32:016x}"
 
 
-def finish_layers(draft: Draft, engine: EngineDraft) -> None:
-    run, contests = draft.run, draft.tuning.contests
+def finish_layers(state: RunState, engine: EngineState) -> None:
+    run, contests = state.run, state.tuning.contests
     for contest in contests:
         decide(contest)
-    run.layers = _listed(draft)
+    run.layers = _listed(state)
     if run.layers:
         join(run.layers, contests, engine, {tensor.name for tensor in run.inputs + run.outputs})
     else:
-        run.layers = _inferred(draft, engine)
-    _name_kernels(draft)
+        run.layers = _inferred(state, engine)
+    _name_kernels(state)
     on_dla = {placement.layer_name for placement in engine.placements if placement.device == "DLA"}
     times_ms = {row.layer_name: row.average_ms for row in run.layer_profile}
     for layer in run.layers:
@@ -33,10 +33,10 @@ def finish_layers(draft: Draft, engine: EngineDraft) -> None:
         if layer.name in on_dla:
             layer.device = "DLA"
         layer.profile_time_ms = times_ms.get(layer.name)
-        layer.onnx_nodes = layer.onnx_nodes or _onnx_nodes(layer.name, draft)
+        layer.onnx_nodes = layer.onnx_nodes or _onnx_nodes(layer.name, state)
         if sizes := engine.layer_memory.get(layer.name):
             layer.weights_bytes, layer.host_persistent_bytes, layer.device_persistent_bytes, layer.scratch_bytes = sizes
-    number_profiles(run, draft.profiles)
+    number_profiles(run, state.profiles)
 
 
 def complete(layer: Layer) -> None:
@@ -68,12 +68,12 @@ def number_profiles(run: Run, stated_profiles: int) -> None:
                 layer.profile = by_region.get(region[1], 0) if region else 0
 
 
-def _listed(draft: Draft) -> list[Layer]:
+def _listed(state: RunState) -> list[Layer]:
     # The longer of two listings in the same form: the log may stop in the middle of the second.
-    detailed = max(draft.detailed_listing, draft.earlier_listing, key=len)
-    if len(detailed) < len(draft.brief_listing) or not detailed:
-        return draft.brief_listing or draft.named_listing
-    brief = {layer.name: layer for layer in draft.brief_listing}
+    detailed = max(state.detailed_listing, state.earlier_listing, key=len)
+    if len(detailed) < len(state.brief_listing) or not detailed:
+        return state.brief_listing or state.named_listing
+    brief = {layer.name: layer for layer in state.brief_listing}
     for layer in detailed:
         if twin := brief.get(layer.name):
             layer.tactic_id = layer.tactic_id or twin.tactic_id
@@ -82,14 +82,14 @@ def _listed(draft: Draft) -> list[Layer]:
     return detailed
 
 
-def _inferred(draft: Draft, engine: EngineDraft) -> list[Layer]:
+def _inferred(state: RunState, engine: EngineState) -> list[Layer]:
     """A profile names every layer that ran, placement every layer but the reformats, and tuning those it timed."""
     tuned: dict[str, list[Contest]] = defaultdict(list)
-    for contest in draft.tuning.contests:
+    for contest in state.tuning.contests:
         if contest.layer_name and not contest.is_reformat and contest.engine is engine:
             tuned[contest.layer_name].append(contest)
     types = {placement.layer_name: placement.type for placement in engine.placements}
-    names = [row.layer_name for row in draft.run.layer_profile] or list(types or tuned)
+    names = [row.layer_name for row in state.run.layer_profile] or list(types or tuned)
     layers = [Layer(index, name, types.get(name), inferred=True) for index, name in enumerate(names)]
     for layer in layers:
         contests = tuned.pop(layer.name, [])
@@ -98,17 +98,17 @@ def _inferred(draft: Draft, engine: EngineDraft) -> list[Layer]:
         if decided:
             winner, contest = min(decided, key=lambda pair: pair[0].time_ms or 0.0)
             # Among several format combinations the fastest is only the likeliest.
-            adopt(layer, contest, final=len(decided) == 1 and draft.stage >= Stage.GENERATED)
+            adopt(layer, contest, final=len(decided) == 1 and state.stage >= Stage.GENERATED)
             layer.timing_ambiguous = len(decided) > 1
             layer.tactic_id, layer.line, layer.column = winner.tactic_id, winner.line, winner.column
-            if not draft.tuning.numbered_runners:
+            if not state.tuning.numbered_runners:
                 layer.type = layer.type or winner.runner
     return layers
 
 
-def _name_kernels(draft: Draft) -> None:
+def _name_kernels(state: RunState) -> None:
     """A kernel is often named once, while other layers use it straight from the timing cache."""
-    run, by_layer = draft.run, draft.tuning.kernels
+    run, by_layer = state.run, state.tuning.kernels
     by_id = {tactic: kernel for (_, tactic), kernel in by_layer.items()}
     rows: list[Candidate | Layer] = [*run.candidates, *run.layers]
     for row in rows:
@@ -129,16 +129,16 @@ def _name_kernels(draft: Draft) -> None:
                     candidate.tactic_name = owner.tactic_name
 
 
-def _onnx_nodes(name: str, draft: Draft) -> list[str]:
+def _onnx_nodes(name: str, state: RunState) -> list[str]:
     """A fused layer's name is built from the names of its parts."""
     name = _PROFILE.sub("", name)
-    if not draft.origins or name.startswith("Reformatting CopyNode"):
+    if not state.origins or name.startswith("Reformatting CopyNode"):
         return []
-    if nodes := draft.origins.get(name):
+    if nodes := state.origins.get(name):
         return list(nodes)
     found: dict[str, None] = {}
     for part in _NAME_JOINT.split(COMPILER_SUFFIX.sub("", name)):
-        nodes = draft.origins.get(part) or draft.origins.get(part.rstrip(")")) or []
+        nodes = state.origins.get(part) or state.origins.get(part.rstrip(")")) or []
         # Old parsers register an initializer as if it were a node.
-        found.update((node, None) for node in nodes if node in draft.operators)
+        found.update((node, None) for node in nodes if node in state.operators)
     return list(found)

@@ -2,11 +2,11 @@
 
 import re
 
-from engine_service.buildlog.draft import Draft, Stage
 from engine_service.buildlog.messages import Message
 from engine_service.buildlog.network import add_tensor, onnx_nodes_in
 from engine_service.buildlog.report import Layer, Tensor
 from engine_service.buildlog.rules import Match, Rules
+from engine_service.buildlog.run_state import RunState, Stage
 from engine_service.buildlog.values import (
     INTEGER,
     MIB,
@@ -47,46 +47,46 @@ def described_tensor(name: str, dims: list[int], type_text: str, format_text: st
     return Tensor(name, dims, data_type(type_text or format_text), format_text if " " in format_text else None)
 
 
-def _listed_already(draft: Draft, message: Message) -> bool:
-    return bool(draft.brief_listing) and not draft.framed
+def _listed_already(state: RunState, message: Message) -> bool:
+    return bool(state.brief_listing) and not state.framed
 
 
 @RULES.starting("Engine Layer Information:", opens=_listed_already)
-def _brief_heading(draft: Draft, match: Match, message: Message) -> None:
-    draft.reach(Stage.BUILT)
-    draft.brief_listing = []
+def _brief_heading(state: RunState, match: Match, message: Message) -> None:
+    state.reach(Stage.BUILT)
+    state.brief_listing = []
 
 
 @RULES.starting("Layer(", r"(\w+)\): (.+), Tactic: (.*)")
-def _brief_row(draft: Draft, match: Match, message: Message) -> None:
+def _brief_row(state: RunState, match: Match, message: Message) -> None:
     tail = _BRIEF_TAIL.match(match[4])
     if not tail:
         return
-    draft.reach(Stage.BUILT)
+    state.reach(Stage.BUILT)
     inputs, *outputs = _ARROW.split(tail[2], maxsplit=1)
-    layer = Layer(len(draft.brief_listing), match[3], match[2], line=message.line, column=message.column)
+    layer = Layer(len(state.brief_listing), match[3], match[2], line=message.line, column=message.column)
     layer.tactic_id = tactic_id(tail[1])
     layer.inputs, layer.outputs = listed_tensors(inputs), listed_tensors("".join(outputs))
-    draft.brief_listing.append(layer)
+    state.brief_listing.append(layer)
 
 
 @RULES.starting("Layers:", "$", proof=False)
-def _detailed_heading(draft: Draft, match: Match, message: Message) -> None:
+def _detailed_heading(state: RunState, match: Match, message: Message) -> None:
     if message.prefix.foreign:
         return
-    if draft.stage == Stage.GENERATED:
-        draft.reach(Stage.BUILT)
-    if draft.detailed_listing:
-        draft.earlier_listing, draft.detailed_listing = draft.detailed_listing, []
-    draft.named_listing, draft.block = [], "names"
+    if state.stage == Stage.GENERATED:
+        state.reach(Stage.BUILT)
+    if state.detailed_listing:
+        state.earlier_listing, state.detailed_listing = state.detailed_listing, []
+    state.named_listing, state.block = [], "names"
 
 
-def read_layer_name(draft: Draft, message: Message) -> bool:
+def read_layer_name(state: RunState, message: Message) -> bool:
     """Without detailed profiling verbosity, `Layers:` is followed by bare names. False once they have ended."""
     text = message.text
     if not (text and message.prefix.foreign) or text.startswith(("Name: ", "Bindings:", "I/O Tensors:", "&&&&")):
         return False
-    draft.named_listing.append(Layer(len(draft.named_listing), text[:4000], line=message.line, column=message.column))
+    state.named_listing.append(Layer(len(state.named_listing), text[:4000], line=message.line, column=message.column))
     return True
 
 
@@ -101,10 +101,10 @@ def _tensor(fields: str) -> Tensor:
 
 
 @RULES.starting("Name: ", r"(.*?), LayerType: ([^,]*)(.*)")
-def _detailed_row(draft: Draft, match: Match, message: Message) -> None:
+def _detailed_row(state: RunState, match: Match, message: Message) -> None:
     fields, _, metadata = match[4].partition(", Metadata:")
     inputs, _, outputs = fields.partition(", Outputs: [")
-    layer = Layer(len(draft.detailed_listing), match[2], match[3], line=message.line, column=message.column)
+    layer = Layer(len(state.detailed_listing), match[2], match[3], line=message.line, column=message.column)
     layer.inputs = [_tensor(text) for text in _TENSOR.findall(inputs.partition(", Constants: [")[0])]
     layer.outputs = [_tensor(text) for text in _TENSOR.findall(outputs)]
     layer.onnx_nodes = onnx_nodes_in(metadata)
@@ -112,12 +112,12 @@ def _detailed_row(draft: Draft, match: Match, message: Message) -> None:
         layer.tactic_name = kernel[1] or None
     if value := _TACTIC_VALUE.search(outputs):
         layer.tactic_id = tactic_id(value[1])
-    draft.detailed_listing.append(layer)
+    state.detailed_listing.append(layer)
 
 
 @RULES.starting("Name: ", r"(.*?, IOMode: (Input|Output).*)")
-def _io_tensor(draft: Draft, match: Match, message: Message) -> None:
-    add_tensor(draft.run.inputs if match[3] == "Input" else draft.run.outputs, _tensor(match[2]))
+def _io_tensor(state: RunState, match: Match, message: Message) -> None:
+    add_tensor(state.run.inputs if match[3] == "Input" else state.run.outputs, _tensor(match[2]))
 
 
 @RULES.starting(
@@ -125,27 +125,27 @@ def _io_tensor(draft: Draft, match: Match, message: Message) -> None:
     rf"(.+?) (?:Weights: ({INTEGER}) )?Host ?Persistent: ({INTEGER})(?: bytes)? Device ?Persistent: ({INTEGER})"
     rf"(?:(?: bytes)? Scratch Memory: ({INTEGER}))?",
 )
-def _layer_memory(draft: Draft, match: Match, message: Message) -> None:
-    draft.engine.layer_memory[match[2]] = tuple(int(size) if size else None for size in match.groups()[2:])
+def _layer_memory(state: RunState, match: Match, message: Message) -> None:
+    state.engine.layer_memory[match[2]] = tuple(int(size) if size else None for size in match.groups()[2:])
 
 
 @RULES.starting(tuple(_MEMORY_FIELDS), f"({INTEGER})")
-def _memory_total(draft: Draft, match: Match, message: Message) -> None:
+def _memory_total(state: RunState, match: Match, message: Message) -> None:
     # The last one counts: 8.x first prints the activation memory before it is optimised.
-    setattr(draft.engine.memory, _MEMORY_FIELDS[match[1]], int(match[2]))
-    if draft.tuning.numbered_runners:
+    setattr(state.engine.memory, _MEMORY_FIELDS[match[1]], int(match[2]))
+    if state.tuning.numbered_runners:
         # These versions write nothing after it.
-        draft.reach(Stage.GENERATED)
+        state.reach(Stage.GENERATED)
 
 
 @RULES.starting("[MemUsageStats] Peak memory usage", rf"[^:]*: CPU ({INTEGER}) MiB, GPU ({INTEGER}) MiB")
-def _peak_memory(draft: Draft, match: Match, message: Message) -> None:
-    memory = draft.run.memory
+def _peak_memory(state: RunState, match: Match, message: Message) -> None:
+    memory = state.run.memory
     memory.peak_cpu_bytes, memory.peak_gpu_bytes = byte_count(match[2], MIB), byte_count(match[3], MIB)
-    if draft.stage == Stage.GENERATED:
-        draft.reach(Stage.BUILT)
+    if state.stage == Stage.GENERATED:
+        state.reach(Stage.BUILT)
 
 
 @RULES.starting("Created engine with size: ", rf"({NUMBER}) MiB")
-def _engine_size(draft: Draft, match: Match, message: Message) -> None:
-    draft.run.memory.engine_bytes = byte_count(match[2], MIB)
+def _engine_size(state: RunState, match: Match, message: Message) -> None:
+    state.run.memory.engine_bytes = byte_count(match[2], MIB)

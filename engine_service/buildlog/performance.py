@@ -2,10 +2,10 @@
 
 import re
 
-from engine_service.buildlog.draft import Draft
 from engine_service.buildlog.messages import Message
 from engine_service.buildlog.report import Latency, Performance, ProfileRow
 from engine_service.buildlog.rules import Match, Rules
+from engine_service.buildlog.run_state import RunState
 from engine_service.buildlog.values import NUMBER
 
 RULES = Rules()
@@ -24,23 +24,23 @@ _STATISTIC = re.compile(rf"(min|max|mean|median|percentile\(({NUMBER})%\)) = ({N
 _FIGURE = re.compile(NUMBER, re.ASCII)
 
 
-def _performance(draft: Draft) -> Performance:
-    draft.run.performance = draft.run.performance or Performance()
-    return draft.run.performance
+def _performance(state: RunState) -> Performance:
+    state.run.performance = state.run.performance or Performance()
+    return state.run.performance
 
 
 @RULES.starting(("Throughput", "throughput"), rf": ({NUMBER}) qps", proof=False)
-def _throughput(draft: Draft, match: Match, message: Message) -> None:
+def _throughput(state: RunState, match: Match, message: Message) -> None:
     # 7.x prints 0 for every explicit-batch network, which is no measurement.
-    _performance(draft).throughput_qps = float(match[2]) or None
+    _performance(state).throughput_qps = float(match[2]) or None
 
 
 @RULES.starting(tuple(_METRICS), r"(?:$|: (min = .*))", proof=False)
-def _metric(draft: Draft, match: Match, message: Message) -> None:
+def _metric(state: RunState, match: Match, message: Message) -> None:
     if message.prefix.foreign and not match[2]:
         return
-    latency = draft.latency = Latency(line=message.line, column=message.column)
-    setattr(_performance(draft), _METRICS[match[1]], latency)
+    latency = state.latency = Latency(line=message.line, column=message.column)
+    setattr(_performance(state), _METRICS[match[1]], latency)
     for name, percentile, time_ms in _STATISTIC.findall(match[2] or ""):
         if percentile:
             latency.percentiles_ms[percentile] = float(time_ms)
@@ -51,31 +51,31 @@ def _metric(draft: Draft, match: Match, message: Message) -> None:
 @RULES.starting(
     ("min: ", "max: ", "mean: ", "median: ", "percentile: "), rf"({NUMBER}) ms(?: at ({NUMBER})%)?", proof=False
 )
-def _statistic(draft: Draft, match: Match, message: Message) -> None:
+def _statistic(state: RunState, match: Match, message: Message) -> None:
     """7.x gives each figure a line, under the metric's name."""
-    if draft.latency is None:
+    if state.latency is None:
         return
     if match[1] != "percentile: ":
-        setattr(draft.latency, f"{match[1][:-2]}_ms", float(match[2]))
+        setattr(state.latency, f"{match[1][:-2]}_ms", float(match[2]))
     elif match[3]:
-        draft.latency.percentiles_ms[match[3]] = float(match[2])
+        state.latency.percentiles_ms[match[3]] = float(match[2])
 
 
 @RULES.starting("=== Profile (", r"\d+ iterations")
-def _profile_heading(draft: Draft, match: Match, message: Message) -> None:
-    draft.run.layer_profile, draft.block, draft.profile_columns = [], "profile", None
-    draft.loaded = True
+def _profile_heading(state: RunState, match: Match, message: Message) -> None:
+    state.run.layer_profile, state.block, state.profile_columns = [], "profile", None
+    state.loaded = True
 
 
-def read_profile_row(draft: Draft, message: Message) -> bool:
+def read_profile_row(state: RunState, message: Message) -> bool:
     """Reads the heading or a row of the profile table; False once it has ended."""
     text = message.text
-    if draft.profile_columns is None:
+    if state.profile_columns is None:
         if "Time" not in text:
             return not text
-        draft.profile_columns = (text.startswith("Layer"), "Median" in text)
+        state.profile_columns = (text.startswith("Layer"), "Median" in text)
         return True
-    name_first, has_median = draft.profile_columns
+    name_first, has_median = state.profile_columns
     count = 3 + has_median
     cells = text.rsplit(None, count) if name_first else text.split(None, count)
     if len(cells) <= count:
@@ -84,5 +84,5 @@ def read_profile_row(draft: Draft, message: Message) -> bool:
     if name == "Total" or not all(_FIGURE.fullmatch(cell) for cell in cells):
         return False
     total_ms, average_ms, *median_ms, percent = map(float, cells)
-    draft.run.layer_profile.append(ProfileRow(name, total_ms, average_ms, median_ms[0] if median_ms else None, percent))
+    state.run.layer_profile.append(ProfileRow(name, total_ms, average_ms, median_ms[0] if median_ms else None, percent))
     return True

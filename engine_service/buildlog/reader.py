@@ -5,17 +5,17 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import chain
 
-from engine_service.buildlog import complaints, lifecycle, listing, network, options, performance, tactics
+from engine_service.buildlog import error_messages, lifecycle, listing, network, options, performance, tactics
 from engine_service.buildlog.decoding import MAX_TEXT_BYTES, decode
-from engine_service.buildlog.draft import Draft, Stage
 from engine_service.buildlog.finishing import finish
 from engine_service.buildlog.inspector import is_inspector_json, read_inspector_json
 from engine_service.buildlog.messages import Message, read_messages
 from engine_service.buildlog.prefixes import Prefix
 from engine_service.buildlog.report import Report, Run
 from engine_service.buildlog.rules import KEY_CHARS, Rule
+from engine_service.buildlog.run_state import RunState, Stage
 
-_SECTIONS = (tactics, network, listing, lifecycle, options, performance, complaints)
+_SECTIONS = (tactics, network, listing, lifecycle, options, performance, error_messages)
 _BY_PHRASE = [entry for section in _SECTIONS for entry in section.RULES.by_phrase]
 _BY_START: dict[str, list[Rule]] = defaultdict(list)
 for _key, _rule in chain.from_iterable(section.RULES.by_start for section in _SECTIONS):
@@ -31,9 +31,9 @@ _BLOCK_READERS = {
     "names": listing.read_layer_name,
     "profile": performance.read_profile_row,
     "metadata": network.read_metadata,
-    "node": complaints.read_error_line,
-    "reason": complaints.read_error_line,
-    "traceback": complaints.read_error_line,
+    "node": error_messages.read_error_line,
+    "reason": error_messages.read_error_line,
+    "traceback": error_messages.read_error_line,
 }
 # Only listing rows are rightly longer, and the cap bounds what a pattern can spend on one message.
 _MAX_MATCHED_CHARS = 8192
@@ -53,30 +53,30 @@ def read_report(chunks: Iterable[bytes], *, max_text_bytes: int = MAX_TEXT_BYTES
 class _Reader:
     def __init__(self) -> None:
         self._runs: list[Run] = []
-        self._draft = Draft()
+        self._state = RunState()
         self._stamp: str | None = None
         self._device: str | None = None
         """Ultralytics names it before the export begins."""
 
     def read(self, messages: Iterable[Message]) -> list[Run]:
         rules_for, frequent_rule = _BY_START.get, _FREQUENT_RULES.get
-        draft = self._draft
+        state = self._state
         last_prefix: Prefix | None = None  # of the last verbose message, if that was in this run
         for message in messages:
             # Nine messages in ten are the tuner's, and need none of the care below.
-            if message.prefix is last_prefix and not draft.block and len(text := message.text) < _MAX_MATCHED_CHARS:
+            if message.prefix is last_prefix and not state.block and len(text := message.text) < _MAX_MATCHED_CHARS:
                 if text.startswith(_ROUTINE):
-                    draft.run.last_line = message.line
+                    state.run.last_line = message.line
                     continue
                 if (likely := frequent_rule(text[:KEY_CHARS])) and (match := likely.match(text)):
-                    likely.read(draft, match, message)
-                    draft.run.last_line = message.line
+                    likely.read(state, match, message)
+                    state.run.last_line = message.line
                     continue
-            if draft.block:
-                if _BLOCK_READERS[draft.block](draft, message):
-                    draft.run.last_line = message.line
+            if state.block:
+                if _BLOCK_READERS[state.block](state, message):
+                    state.run.last_line = message.line
                     continue
-                draft.block = None
+                state.block = None
             text, prefix = message.text, message.prefix
             if not text:
                 continue
@@ -86,10 +86,10 @@ class _Reader:
             # That form of time stamp, with a level, is written only by TensorRT's tools and by us.
             known = prefix.library or bool(prefix.stamp and level)
             if level != "V" and level != "I" and self._is_error(message):
-                if complaints.error_opens_run(draft, message):
-                    draft, last_prefix = self._next_run(), None
-                complaints.add_error(draft, message)
-                level, known = "E", known or draft.proven
+                if error_messages.error_opens_run(state, message):
+                    state, last_prefix = self._next_run(), None
+                error_messages.add_error(state, message)
+                level, known = "E", known or state.proven
 
             match = None
             for rule in rules_for(text[:KEY_CHARS], ()):
@@ -99,28 +99,28 @@ class _Reader:
                 for phrase, rule in _BY_PHRASE:
                     if phrase in text and (match := rule.match(text)):
                         break
-            if match and (rule.proof or draft.proven or known):
-                if rule.opens and rule.opens(draft, message):
-                    if draft.loading and not draft.verdict:
-                        draft.outlive_errors()  # A stale engine of the next model, which is now being rebuilt.
-                    draft, last_prefix = self._next_run(), None
-                rule.read(draft, match, message)
+            if match and (rule.proof or state.proven or known):
+                if rule.opens and rule.opens(state, message):
+                    if state.loading and not state.verdict:
+                        state.outlive_errors()  # A stale engine of the next model, which is now being rebuilt.
+                    state, last_prefix = self._next_run(), None
+                rule.read(state, match, message)
                 known = True
-                if draft.stage == Stage.BUILT and not draft.built_at:
-                    draft.built_at = prefix.stamp or self._stamp
+                if state.stage == Stage.BUILT and not state.built_at:
+                    state.built_at = prefix.stamp or self._stamp
             elif not known and text.startswith(("Ultralytics ", "YOLOv")):
                 device = _ULTRALYTICS_DEVICE.search(text)
                 self._device = device[1] if device else None
 
-            if level == "W" and (not prefix.foreign or (draft.proven and draft.stage < Stage.BUILT)):
-                complaints.add_warning(draft, message)
+            if level == "W" and (not prefix.foreign or (state.proven and state.stage < Stage.BUILT)):
+                error_messages.add_warning(state, message)
             if known:
-                if prefix is not last_prefix or not draft.proven:
+                if prefix is not last_prefix or not state.proven:
                     self._note_source(prefix, message.line)
                     last_prefix = prefix if prefix.level == "V" else None
-                draft.run.last_line = message.line
-            elif draft.proven and not prefix.foreign and not draft.verdict:
-                draft.run.last_line = message.line
+                state.run.last_line = message.line
+            elif state.proven and not prefix.foreign and not state.verdict:
+                state.run.last_line = message.line
         self._next_run()
         return self._runs
 
@@ -128,11 +128,11 @@ class _Reader:
         prefix = message.prefix
         if prefix.level == "E" and not prefix.foreign:
             return True
-        return prefix.level != "W" and complaints.is_unlabelled_error(self._draft, message)
+        return prefix.level != "W" and error_messages.is_unlabelled_error(self._state, message)
 
     def _note_source(self, prefix: Prefix, line: int) -> None:
-        draft, run = self._draft, self._draft.run
-        draft.proven = True
+        state, run = self._state, self._state.run
+        state.proven = True
         run.first_line = run.first_line or line
         self._stamp = prefix.stamp or self._stamp
         run.started_at = run.started_at or prefix.stamp
@@ -143,8 +143,8 @@ class _Reader:
         if run.tool == "ultralytics":
             run.device = run.device or self._device
 
-    def _next_run(self) -> Draft:
-        if self._draft.proven:
-            self._runs.append(finish(self._draft))
-        self._draft = Draft()
-        return self._draft
+    def _next_run(self) -> RunState:
+        if self._state.proven:
+            self._runs.append(finish(self._state))
+        self._state = RunState()
+        return self._state

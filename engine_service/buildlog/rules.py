@@ -4,15 +4,15 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from engine_service.buildlog.draft import Draft
 from engine_service.buildlog.messages import Message
+from engine_service.buildlog.run_state import RunState
 
 KEY_CHARS = 5
 """A message's first characters select the few rules worth trying."""
 
 Match = re.Match[str]
-Handler = Callable[[Draft, Match, Message], None]
-Opens = Callable[[Draft, Message], bool]
+Handler = Callable[[RunState, Match, Message], None]
+Opens = Callable[[RunState, Message], bool]
 
 
 @dataclass(frozen=True, slots=True)

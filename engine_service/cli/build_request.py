@@ -12,8 +12,8 @@ import click
 
 from engine_service.client.local_files import HashedFile
 from engine_service.errors import ServiceError
+from engine_service.json_text import read_options_file
 from engine_service.options.command_line import split_command_line
-from engine_service.options.json_text import read_options_file
 from engine_service.options.trtexec import parse_flags
 from engine_service.options.trtexec_flags import CLIENT_FILES, UPLOADED_FILES
 

@@ -51,7 +51,7 @@ class Connection:
         with ExitStack() as stack:
             url = self.url
             if not url:
-                from engine_service.cli.local_server import DataFolder
+                from engine_service.processes.data_folder import DataFolder
 
                 url = stack.enter_context(DataFolder(self.data_dir).use_server())
             stack.callback(self.progress.close)

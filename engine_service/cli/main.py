@@ -1,7 +1,10 @@
 """The entry point: finds the command, and turns every refusal into one shape and an exit status."""
 
+import re
 import sys
+from functools import cache
 from importlib import import_module
+from pathlib import Path
 
 import click
 
@@ -10,51 +13,24 @@ from engine_service.errors import ServiceError
 
 EXIT_REFUSED, EXIT_UNREACHABLE, EXIT_INTERRUPTED = 2, 3, 130
 
-_COMMANDS = {
-    "build": "build:build",
-    "cancel": "history:cancel",
-    "check": "build:check",
-    "delete": "history:delete",
-    "diff": "diff:diff",
-    "doctor": "doctor:doctor",
-    "download": "results:download",
-    "example": "example:example",
-    "explain": "explain:explain",
-    "export": "delivery:export",
-    "gc": "retention:gc",
-    "import": "imports:import_log",
-    "layers": "results:layers",
-    "list": "history:list_builds",
-    "logs": "results:logs",
-    "move": "admin:move",
-    "pin": "retention:pin",
-    "pull": "delivery:pull",
-    "rebuild": "sweeps:rebuild",
-    "reparse": "imports:reparse",
-    "retry": "history:retry",
-    "serve": "serve:serve",
-    "show": "history:show",
-    "sweep": "sweeps:sweep",
-    "sweeps": "sweeps:sweeps",
-    "tactics": "tactics:tactics",
-    "targets": "fleet:targets",
-    "token": "admin:token",
-    "verify": "admin:verify",
-    "worker": "worker:worker",
-    "workers": "fleet:workers",
-}
+_DECLARATION = re.compile(r'^@click\.(?:command|group)\("([a-z-]+)"', re.MULTILINE)
+
+
+@cache
+def _modules_by_command() -> dict[str, str]:
+    """Finds the commands in their source, since importing them all would take a second at every start."""
+    paths = Path(__file__).with_name("commands").glob("*.py")
+    return {name: path.stem for path in paths for name in _DECLARATION.findall(path.read_text(encoding="utf-8"))}
 
 
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(_COMMANDS)
+        return sorted(_modules_by_command())
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
-            return None
-        module, name = _COMMANDS[cmd_name].split(":")
-        command: click.Command = getattr(import_module(f"engine_service.cli.{module}"), name)
-        return command
+        module = _modules_by_command().get(cmd_name)
+        members = vars(import_module(f"engine_service.cli.commands.{module}")).values() if module else ()
+        return next((each for each in members if isinstance(each, click.Command) and each.name == cmd_name), None)
 
 
 @click.group(cls=_LazyGroup, context_settings={"max_content_width": 110})

@@ -13,7 +13,7 @@ from engine_service.client.local_files import HashedFile, StrPath, default_name
 from engine_service.client.transport import Progress, Transport
 from engine_service.files import pieces_of
 from engine_service.options.build_options import BuildOptions, validate_options
-from engine_service.options.validation import validated
+from engine_service.validation import validated
 from engine_service.wire.admin import CleanUp, CleanUpRequest
 from engine_service.wire.builds import Build, BuildList, Check
 from engine_service.wire.common import Page, StoredFile

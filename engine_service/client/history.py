@@ -16,7 +16,7 @@ from engine_service.errors import ServiceError
 from engine_service.files import pieces_of, write_pieces
 from engine_service.findings.difference import Difference
 from engine_service.options.compatibility import Machine
-from engine_service.options.validation import validated
+from engine_service.validation import validated
 from engine_service.wire.common import Page, file_stem
 from engine_service.wire.delivery import Match
 from engine_service.wire.models import Model

@@ -16,6 +16,8 @@ from engine_service.dashboard.charts import device_colour, precision_colour
 from engine_service.errors import ServiceError
 from engine_service.options.sizes import format_size
 
+STATIC_DIR = Path(__file__).with_name("static")
+
 
 def format_duration(time_s: float) -> str:
     if time_s < 1:
@@ -77,4 +79,4 @@ class _PageRoute(GuardedRoute):
 
 
 def page_router(role: str) -> APIRouter:
-    return router_for(role, "pages", _PageRoute)
+    return router_for(role, "pages", _PageRoute, prefix="")

@@ -82,7 +82,7 @@ def silent_failure(run: Run) -> Problem:
 
 def _first_real(standing: list[ErrorMessage]) -> ErrorMessage:
     real = [error for error in standing if not _SYMPTOM.search(error.text.partition("\n")[0])]
-    # A wrapper's complaint or a traceback counts only if we know it, or if the library said nothing.
+    # A wrapper's error or a traceback counts only if we know it, or if the library said nothing.
     telling = [error for error in real if error.origin == "tensorrt" or _is_known(error)]
     if telling and telling[0].origin != "console":
         return telling[0]

@@ -56,7 +56,7 @@ def _edit(model: ModelProto, request: PrepareRequest, store: WeightStore, prepar
 
 
 def _repair(model: ModelProto, feeds: Feeds, store: WeightStore, preparation: Preparation) -> dict[str, str]:
-    """Returns, for each new node, the name of the one that it stands for; `Surgery` names it after that."""
+    """Returns, for each new node, the name of the one that it stands for; `GraphEditor` names it after that."""
     unrepaired = store.without_weights(copy_of(model))
     baseline = None
     for repair in repair_steps(model):

@@ -10,8 +10,7 @@ from engine_service.errors import ServiceError
 from engine_service.options.layer_patterns import LAYER_OPTIONS
 from engine_service.options.shapes import AxisRange, Profile, Shape
 from engine_service.options.sizes import format_size, parse_size_bytes
-from engine_service.options.validation import require_few_values, validated
-from engine_service.options.whole_numbers import WHOLE_NUMBER
+from engine_service.validation import WHOLE_NUMBER, require_few_values, validated
 
 Precision = Literal["fp4", "int4", "fp8", "int8", "fp16", "bf16", "tf32", "fp32"]
 DataType = Literal["fp32", "fp16", "bf16", "fp8", "int8", "uint8", "int32", "int64", "bool"]

@@ -4,9 +4,8 @@ from collections.abc import Collection, Sequence
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from engine_service.errors import Evidence, ServiceError
+from engine_service.errors import Evidence, ServiceError, did_you_mean
 from engine_service.options.build_options import BuildOptions
-from engine_service.options.suggestions import did_you_mean
 from engine_service.options.support import unmet_options
 from engine_service.options.targets import Builder, Target
 

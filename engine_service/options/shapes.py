@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
 from engine_service.options.shape_text import format_shape, parse_shape
-from engine_service.options.whole_numbers import WHOLE_NUMBER
+from engine_service.validation import WHOLE_NUMBER
 
 
 def _shape_from_text(value: Any) -> Any:

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine_service.errors import Evidence, Finding, ServiceError
+from engine_service.errors import Evidence, Finding, ServiceError, did_you_mean
 from engine_service.options import trtexec_flags as table
 from engine_service.options.shape_text import parse_shape
 from engine_service.options.sizes import format_size, parse_size_bytes
-from engine_service.options.suggestions import did_you_mean
 
 _BOUNDS = ("min", "opt", "max")
 _MOST_SHAPES = 10_000
@@ -44,7 +43,7 @@ class ParsedFlags:
 def parse_flags(words: Sequence[str]) -> ParsedFlags:
     """Refuses with every bad flag at once."""
     reader = _FlagReader()
-    complaints = []
+    mistakes = []
     remaining = iter(words)
     for word in remaining:
         if not word.startswith("-"):
@@ -57,15 +56,15 @@ def parse_flags(words: Sequence[str]) -> ParsedFlags:
         try:
             reader.read(flag, value)
         except ValueError as error:
-            complaints.append(Evidence(str(error)[:_LONGEST_QUOTE], subject=word.partition("=")[0][:_LONGEST_QUOTE]))
-            if len(complaints) == _MOST_BAD_FLAGS:
+            mistakes.append(Evidence(str(error)[:_LONGEST_QUOTE], subject=word.partition("=")[0][:_LONGEST_QUOTE]))
+            if len(mistakes) == _MOST_BAD_FLAGS:
                 break
-    if complaints:
+    if mistakes:
         raise ServiceError(
             "invalid-options",
-            "; ".join(f"{complaint.subject}: {complaint.text}" for complaint in complaints),
+            "; ".join(f"{mistake.subject}: {mistake.text}" for mistake in mistakes),
             "Correct or remove those flags.",
-            complaints,
+            mistakes,
         )
     return reader.finish()
 

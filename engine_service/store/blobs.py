@@ -129,20 +129,19 @@ class BlobStore:
         if blob is None or (blob.damaged and not self.verify(blob)):
             raise _damaged(sha256)
         try:
-            yield from read_checked(self.chunks, blob, start, stop)
+            yield from read_checked(self.chunks, blob, start, stop, self.marker.require)
         except BadChunk as error:
             self._mark(blob, damaged=True)
             raise _damaged(sha256) from error
 
     def verify(self, blob: BlobRecord) -> bool:
         """Reads the whole blob, sets or clears its mark, and returns whether it is sound."""
-        damaged = not is_sound(self.chunks, blob)
+        damaged = not is_sound(self.chunks, blob, self.marker.require)
         if damaged or blob.damaged:
             self._mark(blob, damaged=damaged)
         return not damaged
 
     def _mark(self, blob: BlobRecord, *, damaged: bool) -> None:
-        self.marker.require()  # a store that is away condemns nothing
         logger.warning("Blob %s is %s", blob.sha256, "missing or damaged" if damaged else "sound after all")
         with self._database.write() as session:
             session.execute(update(BlobRow).filter_by(storage_key=blob.storage_key).values(damaged=damaged))

@@ -3,7 +3,7 @@
 import hashlib
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from sqlalchemy import select
@@ -12,7 +12,7 @@ from engine_service.store.chunk_stores import CHUNK_BYTES, ChunkStore
 from engine_service.store.tables import BlobRow
 
 _CRC_BYTES = 4
-_PAUSES_BEFORE_REREADING_S = (0.05, 0.25)
+_PAUSES_BEFORE_REREADING_S = (0.05, 0.1, 0.2, 0.4)
 
 
 class BlobRecord(NamedTuple):
@@ -34,8 +34,17 @@ def chunk_crc(chunk: bytes) -> bytes:
     return zlib.crc32(chunk).to_bytes(_CRC_BYTES, "big")
 
 
-def read_checked(chunks: ChunkStore, blob: BlobRecord, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
-    """Yields the bytes from `start` to `stop`, checking each chunk before any of it is handed out."""
+def read_checked(
+    chunks: ChunkStore,
+    blob: BlobRecord,
+    start: int = 0,
+    stop: int | None = None,
+    control: Callable[[], None] = lambda: None,
+) -> Iterator[bytes]:
+    """Yields the bytes from `start` to `stop`, checking each chunk before any of it is handed out.
+
+    `control` is called after each bad read, and raises if the store fails other reads too.
+    """
     stop = blob.size_bytes if stop is None else min(stop, blob.size_bytes)
     end_position = -(-stop // CHUNK_BYTES)
     reader = chunks.read(blob.storage_key, range(start // CHUNK_BYTES, end_position))
@@ -43,6 +52,7 @@ def read_checked(chunks: ChunkStore, blob: BlobRecord, start: int = 0, stop: int
         expected = blob.chunk_crcs[position * _CRC_BYTES : (position + 1) * _CRC_BYTES]
         pauses_s = iter(_PAUSES_BEFORE_REREADING_S)
         while (chunk := next(reader, None)) is None or chunk_crc(chunk) != expected:
+            control()
             if (pause_s := next(pauses_s, None)) is None:
                 raise BadChunk(f"Chunk {position} of blob {blob.sha256} is missing or damaged")
             time.sleep(pause_s)
@@ -50,11 +60,11 @@ def read_checked(chunks: ChunkStore, blob: BlobRecord, start: int = 0, stop: int
         yield chunk[max(start - position * CHUNK_BYTES, 0) : stop - position * CHUNK_BYTES]
 
 
-def is_sound(chunks: ChunkStore, blob: BlobRecord) -> bool:
+def is_sound(chunks: ChunkStore, blob: BlobRecord, control: Callable[[], None] = lambda: None) -> bool:
     """Reads the whole blob, and returns whether it has its SHA-256."""
     digest = hashlib.sha256()
     try:
-        for chunk in read_checked(chunks, blob):
+        for chunk in read_checked(chunks, blob, control=control):
             digest.update(chunk)
     except BadChunk:
         return False

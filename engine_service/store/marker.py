@@ -11,6 +11,7 @@ from engine_service.store.database import Database
 from engine_service.store.tables import BlobRow
 
 _BLOBS_PROBED = 20
+_CONTENT = b"The blobs of an engine-service installation lie here.\n"
 
 
 class StoreMarker:
@@ -22,7 +23,7 @@ class StoreMarker:
         self._was_seen = False
 
     def is_in(self, chunks: ChunkStore) -> bool:
-        return bool(list(chunks.read(self._key, range(1))))
+        return list(chunks.read(self._key, range(1))) == [_CONTENT]
 
     def require(self) -> None:
         """Raises StoreOutage unless the store is there. A store that is new, or from an older release, gets marked."""
@@ -30,7 +31,7 @@ class StoreMarker:
             if self._was_seen or not holds_listed_blobs(self._database, self._chunks):
                 raise StoreOutage("The blob store lacks this installation's marker, so it is taken to be away.")
             with suppress(IntegrityError):  # another replica has just marked it
-                self._chunks.write(self._key, [b"The blobs of an engine-service installation lie here.\n"])
+                self._chunks.write(self._key, [_CONTENT])
         self._was_seen = True
 
     def require_at_start(self) -> None:

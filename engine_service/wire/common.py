@@ -7,7 +7,7 @@ from typing import Annotated, Any, Generic, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from engine_service.errors import Problem
-from engine_service.options.validation import require_few_values, require_unicode
+from engine_service.validation import require_few_values, require_unicode
 
 Item = TypeVar("Item")
 _LONGEST_STEM = 80

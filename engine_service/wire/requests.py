@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from engine_service.options.build_options import BuildOptions
 from engine_service.options.routing import TargetRequirements
-from engine_service.options.validation import validated
+from engine_service.validation import validated
 from engine_service.wire.common import Name, RequestBody
 from engine_service.wire.names import BuildState, split_labels
 

@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from engine_service.cli.local_server import DataFolder
 from engine_service.client import Client, ServiceError
+from engine_service.processes.data_folder import DataFolder
 from tests import models
 from tests.servers import COMMAND, environment, eventually, run_cli
 

@@ -30,21 +30,21 @@ def expected_statuses():
 @pytest.fixture
 def open_page(browser, expected_statuses):
     """Opens a page on the given server, with no cookies."""
-    contexts, complaints = [], []
+    contexts, faults = [], []
 
     def on_console(message):
         is_expected = any(f"responded with a status of {status} " in message.text for status in expected_statuses)
         if message.type == "error" and not is_expected:
-            complaints.append(f"console: {message.text} ({message.location.get('url')})")
+            faults.append(f"console: {message.text} ({message.location.get('url')})")
 
     def on_dialog(dialog):
-        complaints.append(f"dialog: {dialog.message}")
+        faults.append(f"dialog: {dialog.message}")
         dialog.dismiss()
 
     def open_on(server, **context_options):
         def on_request(request):
             if not request.url.startswith(f"{server.url}/"):
-                complaints.append(f"outside request: {request.url}")
+                faults.append(f"outside request: {request.url}")
 
         context = browser.new_context(base_url=server.url, **context_options)
         contexts.append(context)
@@ -53,13 +53,13 @@ def open_page(browser, expected_statuses):
         page = context.new_page()
         page.on("console", on_console)
         page.on("dialog", on_dialog)
-        page.on("pageerror", lambda error: complaints.append(f"page error: {error}"))
+        page.on("pageerror", lambda error: faults.append(f"page error: {error}"))
         return page
 
     yield open_on
     for context in contexts:
         context.close()
-    assert not complaints
+    assert not faults
 
 
 @pytest.fixture

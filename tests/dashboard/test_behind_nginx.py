@@ -13,8 +13,8 @@ from playwright.sync_api import expect
 from engine_service.client import Client, ServiceError
 from tests import models
 from tests.backends import Nginx
-from tests.fleet.test_faults import wide_model
 from tests.servers import RemoteWorker, Server, refusal
+from tests.usecases.attempts.test_faults import wide_model
 
 SHIPPED = (Path(__file__).parents[2] / "docker/nginx.conf").read_text()
 ADMIN_TOKEN, WORKER_TOKEN = "a" * 32, "w" * 32

@@ -7,12 +7,12 @@ import pytest
 from playwright.sync_api import expect
 
 from engine_service.buildlog.report import Layer, Phase, Tensor
-from engine_service.builds.activity import recent_activity
 from engine_service.dashboard.charts import phase_timeline
 from engine_service.dashboard.graph_layout import BOX_WIDTH, lay_out
+from engine_service.usecases.history.activity import recent_activity
 from tests import models
 from tests.doubles.hardware import python_with
-from tests.repair.test_rewrites import FUSED, graph
+from tests.graph.repair.test_rewrites import FUSED, graph
 
 MARKUP = "<img src=x onerror=alert(1)>"
 BANNER = "TensorRT.trtexec [TensorRT v8601] # trtexec --onnx=m.onnx --fp16 --verbose\n"

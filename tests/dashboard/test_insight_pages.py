@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from engine_service.graph.example import example_model
 from tests import models
-from tests.api.test_imports import LAYER, PASSED
+from tests.usecases.logs.test_imports import LAYER, PASSED
 
 MARKUP = "<img src=x onerror=alert(1)>"
 

@@ -2,7 +2,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from engine_service.builds.log_rows import BLOCK_BYTES, cut_blocks, level_of
+from engine_service.usecases.logs.rows import BLOCK_BYTES, cut_blocks, level_of
 from tests import models
 
 MARKUP = "<img src=x onerror=alert(1)>"

@@ -2,9 +2,9 @@
 
 import pytest
 
-from engine_service.builds.plan import read_options
 from engine_service.errors import ServiceError
 from engine_service.options.build_options import validate_options
+from engine_service.usecases.builds.plan import read_options
 
 UPLOAD = "ab" * 32
 

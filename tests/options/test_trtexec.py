@@ -7,8 +7,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine_service.builds.cache_key import cache_key
-from engine_service.builds.plan import read_options
 from engine_service.errors import ServiceError
 from engine_service.options.build_options import BuildOptions, merge_options, validate_options
 from engine_service.options.command_line import split_command_line
@@ -16,6 +14,8 @@ from engine_service.options.reproduce import trtexec_line
 from engine_service.options.sizes import parse_size_bytes
 from engine_service.options.targets import PluginLibrary, Target
 from engine_service.options.trtexec import parse_flags
+from engine_service.usecases.builds.cache_key import cache_key
+from engine_service.usecases.builds.plan import read_options
 from tests import models
 
 ORIN = Target(builder="tensorrt", version="10.3.0", platform="linux-aarch64", gpu="Orin")

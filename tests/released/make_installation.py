@@ -20,7 +20,6 @@ import numpy as np
 import onnx
 
 from tests import models
-from tests.api.test_imports import TWO_RUNS
 from tests.backends import Postgres
 from tests.servers import RemoteWorker, Server, run_cli
 
@@ -40,6 +39,8 @@ def write_models(folder):
 
 
 def fill(server, worker, folder):
+    from tests.api.test_imports import TWO_RUNS  # where the release has it
+
     client, tiny = server.client, folder / "tiny.onnx"
     with worker:
         client.pin(client.build(tiny, name="pinned", labels={"stage": "production"}).id)

@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from tests import models
-from tests.api.test_imports import PASSED
 from tests.released.checkout import COMMIT, FOLDER, extract_release
 from tests.released.interface import all_facts
 from tests.servers import Server, environment
+from tests.usecases.logs.test_imports import PASSED
 
 ADMIN_TOKEN, WORKER_TOKEN = "a" * 32, "w" * 32
 PROGRAM = """

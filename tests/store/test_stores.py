@@ -14,12 +14,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sqlalchemy import select, text
 
-from engine_service.builds.files import upload_file
-from engine_service.builds.service import Service
 from engine_service.errors import ServiceError
 from engine_service.settings import Settings
 from engine_service.store.chunk_stores import CHUNK_BYTES, rechunk
 from engine_service.store.tables import Base, BlobRow, LogRow, LooseKeyRow
+from engine_service.usecases.core.service import Service
+from engine_service.usecases.models.files import upload_file
 from tests.servers import eventually
 
 CONTENT = random.Random(0).randbytes(2 * CHUNK_BYTES + 12345)

@@ -48,10 +48,10 @@ class _Build:
 
     def run(self) -> dict[str, Any]:
         session = self.session
-        self._without_complaint(self._configure_builder)
+        self._without_errors(self._configure_builder)
         self._parse()
         self._embed_plugins()
-        self._without_complaint(self._configure_network)
+        self._without_errors(self._configure_network)
         uses_cache = not self.dialect.is_rtx and self.options.get("builder_cache", True)
         tactics = self._prepare_pinning() if "pin_tactics" in self.options else None
         cache, was_dropped = attach_cache(session, self.config) if uses_cache else (None, False)
@@ -74,7 +74,7 @@ class _Build:
             "timing_cache_dropped": was_dropped,
         }
 
-    def _without_complaint(self, step: Callable[[], None]) -> None:
+    def _without_errors(self, step: Callable[[], None]) -> None:
         """Some setters have no getter, and only log that they refused."""
         errors = self.session.logger.errors
         before = len(errors)

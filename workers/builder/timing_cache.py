@@ -15,9 +15,9 @@ LOADING_PHASE = "Loading the timing cache"
 
 def _load(logger: Any, config: Any, content: bytes) -> Any:
     """None if it is corrupt, or from another device or version. Overriding a mismatch risks wrong results."""
-    complaints = len(logger.errors) + logger.unreadable_caches
+    errors_before = len(logger.errors) + logger.unreadable_caches
     cache = config.create_timing_cache(content)
-    if content and len(logger.errors) + logger.unreadable_caches > complaints:
+    if content and len(logger.errors) + logger.unreadable_caches > errors_before:
         return None  # TensorRT has handed out an empty cache in its place
     return cache if cache is not None and config.set_timing_cache(cache, False) else None
 

@@ -6,9 +6,9 @@ from engine_service.errors import Evidence, Finding, Severity
 from engine_service.findings.wording import some
 from engine_service.graph.contracts import TensorInfo
 from engine_service.graph.describe import tensor_info, type_name
+from engine_service.graph.preflight.context import Context
 from engine_service.graph.preflight.faults import Fault
-from engine_service.graph.preflight.sites import Site
-from engine_service.graph.preflight.subject import Subject
+from engine_service.graph.preflight.nodes import Node
 
 _IN_NO_BUILDER = {"COMPLEX64", "COMPLEX128", "MAP", "OPTIONAL", "SEQUENCE", "SPARSE_TENSOR", "STRING"}
 _WIDE_INTEGERS = {"INT16", "UINT16", "UINT32", "UINT64"}
@@ -28,12 +28,12 @@ def _advice(lacked_type: str) -> str:
     return "Quantize to INT8, INT4, FLOAT8E4M3FN or FLOAT4E2M1 instead, or submit the float model."
 
 
-def check_tensor_types(subject: Subject) -> Iterator[Finding]:
-    graph = subject.model.graph
+def check_tensor_types(context: Context) -> Iterator[Finding]:
+    graph = context.model.graph
     weights = [
         TensorInfo(name=str(item.name), type=type_name(item.data_type), shape=None) for item in graph.initializer
     ]
-    tensors = [("input", info) for info in subject.inputs.values()]
+    tensors = [("input", info) for info in context.inputs.values()]
     tensors += [("output", tensor_info(value)) for value in graph.output]
     tensors += [("initializer", info) for info in weights]
     for used in sorted({info.type for _, info in tensors}):
@@ -42,9 +42,9 @@ def check_tensor_types(subject: Subject) -> Iterator[Finding]:
             for role, info in tensors
             if info.type == used and (role != "initializer" or used in _LACKED or used == "DOUBLE")
         ]
-        where, title = some([item.text for item in evidence]), subject.target.title
+        where, title = some([item.text for item in evidence]), context.target.title
         if evidence and used in _LACKED_AT_RUN_TIME:
-            is_certain = subject.is_measured or (used in _IN_NO_BUILDER and evidence[0].text.startswith("input"))
+            is_certain = context.is_measured or (used in _IN_NO_BUILDER and evidence[0].text.startswith("input"))
             message = f"{title} {'has' if is_certain else 'may have'} no {used} type, which is that of {where}."
             severity: Severity = "error" if is_certain else "warning"
             yield Finding("unsupported-type", severity, message, _advice(used), evidence[:50])
@@ -54,34 +54,34 @@ def check_tensor_types(subject: Subject) -> Iterator[Finding]:
             yield Finding("double-as-float", "warning", message, hint, evidence[:50])
 
 
-def check_casts(subject: Subject) -> Iterator[Fault]:
-    outputs = {value.name for value in subject.model.graph.output}
-    for site in subject.sites_of("Cast", "CastLike"):
-        source = site.input_type(0)
-        wanted = type_name(site.attribute("to", 0)) if site.operator == "Cast" else site.input_type(1)
+def check_casts(context: Context) -> Iterator[Fault]:
+    outputs = {value.name for value in context.model.graph.output}
+    for node in context.nodes_of("Cast", "CastLike"):
+        source = node.input_type(0)
+        wanted = type_name(node.attribute("to", 0)) if node.operator == "Cast" else node.input_type(1)
         quantized = sorted({str(source), str(wanted)} & _ONLY_FOR_QUANTIZATION)
-        if site.operator == "Cast" and wanted in _LACKED_AT_RUN_TIME:
-            cause = f"it casts to {wanted}, which {subject.target.title} lacks"
-            yield Fault(site, "unsupported-type", subject.severity(site.is_imported), cause, _advice(str(wanted)))
-        elif quantized and source != wanted and site.is_fed_at_run_time(0):
+        if node.operator == "Cast" and wanted in _LACKED_AT_RUN_TIME:
+            cause = f"it casts to {wanted}, which {context.target.title} lacks"
+            yield Fault(node, "unsupported-type", context.severity(node.is_imported), cause, _advice(str(wanted)))
+        elif quantized and source != wanted and node.is_fed_at_run_time(0):
             cause = f"only QuantizeLinear and DequantizeLinear can convert {quantized[0]}"
             hint = "Replace the cast with one of those, with a scale of 1."
-            yield Fault(site, "unsupported-type", subject.severity(site.is_built), cause, hint)
-        elif site.operator == "Cast" and wanted == "UINT8" and outputs.isdisjoint(site.node.output):
+            yield Fault(node, "unsupported-type", context.severity(node.is_built), cause, hint)
+        elif node.operator == "Cast" and wanted == "UINT8" and outputs.isdisjoint(node.proto.output):
             cause = "it makes a UINT8 tensor inside the model, where only inputs and outputs may be UINT8"
-            is_certain = site.is_built and site.is_fed_at_run_time(0)
-            yield Fault(site, "unsupported-type", subject.severity(is_certain), cause, "Cast to INT32 instead.")
+            is_certain = node.is_built and node.is_fed_at_run_time(0)
+            yield Fault(node, "unsupported-type", context.severity(is_certain), cause, "Cast to INT32 instead.")
 
 
-def check_uint8_inputs(subject: Subject) -> Iterator[Fault]:
+def check_uint8_inputs(context: Context) -> Iterator[Fault]:
     """UINT8 constants are not at issue: the parser widens them."""
-    names = {name for name, info in subject.inputs.items() if info.type == "UINT8"}
-    for site in subject.sites_of(*_REFUSING_UINT8.split()) if names else ():
-        if (name := next((name for name in site.node.input if name in names), None)) and not _is_copy(site):
+    names = {name for name, info in context.inputs.items() if info.type == "UINT8"}
+    for node in context.nodes_of(*_REFUSING_UINT8.split()) if names else ():
+        if (name := next((name for name in node.proto.input if name in names), None)) and not _is_copy(node):
             cause = f"it reads the UINT8 input {name}, which must go through a Cast first"
             hint = "Put a Cast to FLOAT or INT32 directly after the input."
-            yield Fault(site, "unsupported-type", subject.severity(site.is_built), cause, hint)
+            yield Fault(node, "unsupported-type", context.severity(node.is_built), cause, hint)
 
 
-def _is_copy(site: Site) -> bool:
-    return site.operator in ("Max", "Min") and len(site.node.input) == 1
+def _is_copy(node: Node) -> bool:
+    return node.operator in ("Max", "Min") and len(node.proto.input) == 1

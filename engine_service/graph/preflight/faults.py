@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from engine_service.errors import Evidence, Finding, Severity
 from engine_service.findings.wording import some
-from engine_service.graph.preflight.sites import Site
+from engine_service.graph.preflight.nodes import Node
 
 _MOST_EVIDENCE = 50
 _BUILDER_DECIDES = " That may not hold for this model on this target, so the builder will decide."
@@ -14,7 +14,7 @@ _BUILDER_DECIDES = " That may not hold for this model on this target, so the bui
 
 @dataclass(frozen=True)
 class Fault:
-    site: Site
+    node: Node
     code: str
     severity: Severity
     cause: str
@@ -22,10 +22,10 @@ class Fault:
 
 
 def as_findings(faults: Iterable[Fault]) -> Iterator[Finding]:
-    groups: dict[tuple[str, Severity, str, str], list[Site]] = defaultdict(list)
+    groups: dict[tuple[str, Severity, str, str], list[Node]] = defaultdict(list)
     for fault in faults:
-        groups[fault.code, fault.severity, fault.cause, fault.hint].append(fault.site)
-    for (code, severity, cause, hint), sites in groups.items():
-        message = f"{some([site.title for site in sites], 3)}: {cause}."
-        evidence = [Evidence(f"{site.title}: {cause}", subject=site.label) for site in sites[:_MOST_EVIDENCE]]
+        groups[fault.code, fault.severity, fault.cause, fault.hint].append(fault.node)
+    for (code, severity, cause, hint), nodes in groups.items():
+        message = f"{some([node.title for node in nodes], 3)}: {cause}."
+        evidence = [Evidence(f"{node.title}: {cause}", subject=node.label) for node in nodes[:_MOST_EVIDENCE]]
         yield Finding(code, severity, message + ("" if severity == "error" else _BUILDER_DECIDES), hint, evidence)

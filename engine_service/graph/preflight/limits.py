@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
+from engine_service.graph.preflight.context import Context
 from engine_service.graph.preflight.faults import Fault
-from engine_service.graph.preflight.sites import Site
-from engine_service.graph.preflight.subject import Subject
+from engine_service.graph.preflight.nodes import Node
 from engine_service.graph.queries import REDUCTIONS
 
 _Complaints = Iterator[tuple[str, str]]
@@ -25,115 +25,115 @@ _CONSTANT_INPUTS = {
 }
 
 
-def check_constant_inputs(subject: Subject) -> Iterator[Fault]:
-    for site in subject.sites_of(*_CONSTANT_INPUTS):
-        index, role = _CONSTANT_INPUTS[site.operator]
-        if site.is_fed_at_run_time(index):
-            is_empty = 0 in (site.input_shape(index) or ())
-            is_checked_by_parser = site.operator not in ("Squeeze", "Unsqueeze")
-            is_certain = site.is_imported if is_checked_by_parser else site.is_built and not is_empty
-            sources = ", ".join(sorted(site.scope.value_sources(site.input(index))))
+def check_constant_inputs(context: Context) -> Iterator[Fault]:
+    for node in context.nodes_of(*_CONSTANT_INPUTS):
+        index, role = _CONSTANT_INPUTS[node.operator]
+        if node.is_fed_at_run_time(index):
+            is_empty = 0 in (node.input_shape(index) or ())
+            is_checked_by_parser = node.operator not in ("Squeeze", "Unsqueeze")
+            is_certain = node.is_imported if is_checked_by_parser else node.is_built and not is_empty
+            sources = ", ".join(sorted(node.scope.value_sources(node.input(index))))
             cause = f"its {role} must be a constant, but depends on the value of input {sources}"
             hint = f"Export the model with {role} as a constant rather than as an argument."
-            yield Fault(site, "non-constant-input", subject.severity(is_certain), cause, hint)
+            yield Fault(node, "non-constant-input", context.severity(is_certain), cause, hint)
 
 
-def check_limits(subject: Subject) -> Iterator[Fault]:
-    for site in subject.sites_of(*_PARSER_RULES):
-        for cause, hint in _PARSER_RULES[site.operator](site):
-            yield Fault(site, "operator-limit", subject.severity(site.is_imported), cause, hint)
-    for site in subject.sites_of(*_BUILDER_RULES):
-        for cause, hint in _BUILDER_RULES[site.operator](site):
-            yield Fault(site, "operator-limit", subject.severity(site.is_built), cause, hint)
+def check_limits(context: Context) -> Iterator[Fault]:
+    for node in context.nodes_of(*_PARSER_RULES):
+        for cause, hint in _PARSER_RULES[node.operator](node):
+            yield Fault(node, "operator-limit", context.severity(node.is_imported), cause, hint)
+    for node in context.nodes_of(*_BUILDER_RULES):
+        for cause, hint in _BUILDER_RULES[node.operator](node):
+            yield Fault(node, "operator-limit", context.severity(node.is_built), cause, hint)
 
 
-def _extra_outputs(site: Site, what: str) -> _Complaints:
-    if any(site.node.output[1:]):
+def _extra_outputs(node: Node, what: str) -> _Complaints:
+    if any(node.proto.output[1:]):
         yield f"only its first output is supported, not {what}", "Export the node without its optional outputs."
 
 
-def _attention(site: Site) -> _Complaints:
-    if any(site.node.output[1:]):
+def _attention(node: Node) -> _Complaints:
+    if any(node.proto.output[1:]):
         yield "only its first output is supported, not the cache or the scores", _PLAIN_ATTENTION
-    if site.attribute("softcap", 0.0):
+    if node.attribute("softcap", 0.0):
         yield "softcap is not supported", _PLAIN_ATTENTION
-    if site.attribute("softmax_precision") is not None:
+    if node.attribute("softmax_precision") is not None:
         yield "softmax_precision is not supported", _PLAIN_ATTENTION
-    if site.attribute("is_causal") and site.input(3):
+    if node.attribute("is_causal") and node.input(3):
         yield "is_causal cannot be combined with a mask", "Fold the causal pattern into the mask."
 
 
-def _attention_heads(site: Site) -> _Complaints:
-    key, value = (shape[-1] if (shape := site.input_shape(index)) else None for index in (1, 2))
+def _attention_heads(node: Node) -> _Complaints:
+    key, value = (shape[-1] if (shape := node.input_shape(index)) else None for index in (1, 2))
     if isinstance(key, int) and isinstance(value, int) and key != value:
         yield "keys and values must have the same head size", _PLAIN_ATTENTION
 
 
-def _batch_normalization(site: Site) -> _Complaints:
-    if site.attribute("training_mode"):
+def _batch_normalization(node: Node) -> _Complaints:
+    if node.attribute("training_mode"):
         yield "training_mode is not supported", _EVAL_MODE
 
 
-def _clip(site: Site) -> _Complaints:
-    if site.input_type(0) == "INT8":
+def _clip(node: Node) -> _Complaints:
+    if node.input_type(0) == "INT8":
         yield "it cannot take INT8", "Cast to INT32 or FLOAT first."
 
 
-def _gemm(site: Site) -> _Complaints:
-    if any(shape is not None and len(shape) != 2 for shape in map(site.input_shape, (0, 1))):
+def _gemm(node: Node) -> _Complaints:
+    if any(shape is not None and len(shape) != 2 for shape in map(node.input_shape, (0, 1))):
         yield "both matrices must have two dimensions", "Use MatMul and Add, or reshape the input first."
 
 
-def _layer_normalization(site: Site) -> _Complaints:
-    return _extra_outputs(site, "the mean and the inverse deviation")
+def _layer_normalization(node: Node) -> _Complaints:
+    return _extra_outputs(node, "the mean and the inverse deviation")
 
 
-def _mod(site: Site) -> _Complaints:
-    if not site.attribute("fmod") and site.input_type(0) in (*_FLOATS, "INT8"):
+def _mod(node: Node) -> _Complaints:
+    if not node.attribute("fmod") and node.input_type(0) in (*_FLOATS, "INT8"):
         yield "with fmod=0 it takes only INT32 and INT64", "Cast to INT32, or write it as x - Floor(x / y) * y."
 
 
-def _pool(site: Site) -> _Complaints:
-    if any(dilation != 1 for dilation in site.attribute("dilations", ())):
+def _pool(node: Node) -> _Complaints:
+    if any(dilation != 1 for dilation in node.attribute("dilations", ())):
         yield "dilations other than 1 are not supported", "Export the pooling without dilation."
-    if site.operator == "LpPool" and site.attribute("p", 2) not in (1, 2):
+    if node.operator == "LpPool" and node.attribute("p", 2) not in (1, 2):
         yield "p must be 1 or 2", "Write it with Abs, Pow and AveragePool."
-    yield from _extra_outputs(site, "the indices")
+    yield from _extra_outputs(node, "the indices")
 
 
-def _range(site: Site) -> _Complaints:
-    if site.input_type(0) in ("FLOAT16", "BFLOAT16"):
+def _range(node: Node) -> _Complaints:
+    if node.input_type(0) in ("FLOAT16", "BFLOAT16"):
         yield "it cannot take 16-bit floats", "Compute the range in FLOAT or INT64 and cast the result."
 
 
-def _resize(site: Site) -> _Complaints:
-    if site.attribute("antialias"):
+def _resize(node: Node) -> _Complaints:
+    if node.attribute("antialias"):
         yield "antialias is not supported", "Export with antialiasing off, or resize before the model."
-    if (mode := site.attribute("coordinate_transformation_mode", "half_pixel")) not in _RESIZE_MODES:
+    if (mode := node.attribute("coordinate_transformation_mode", "half_pixel")) not in _RESIZE_MODES:
         yield f"coordinate_transformation_mode {mode} is not supported", f"Use one of {', '.join(_RESIZE_MODES)}."
 
 
-def _scatter(site: Site) -> _Complaints:
-    if (reduction := site.attribute("reduction", "none")) != "none":
+def _scatter(node: Node) -> _Complaints:
+    if (reduction := node.attribute("reduction", "none")) != "none":
         hint = "Gather the old values, combine them and scatter the result; that is equal where no index repeats."
         yield f"reduction={reduction} is not supported", hint
 
 
-def _tensor_scatter(site: Site) -> _Complaints:
-    if site.attribute("mode", "linear") != "linear":
+def _tensor_scatter(node: Node) -> _Complaints:
+    if node.attribute("mode", "linear") != "linear":
         yield "only linear mode is supported", "Write the update with ScatterND."
-    if (shape := site.input_shape(0)) is not None and len(shape) != 4:
+    if (shape := node.input_shape(0)) is not None and len(shape) != 4:
         yield "the cache must have four dimensions", "Reshape the cache, or write the update with ScatterND."
 
 
-def _top_k(site: Site) -> _Complaints:
-    k = site.constant(1)
-    if (largest := int(k.item()) if k is not None and k.size == 1 else site.attribute("k", 0)) > _LARGEST_K:
+def _top_k(node: Node) -> _Complaints:
+    k = node.constant(1)
+    if (largest := int(k.item()) if k is not None and k.size == 1 else node.attribute("k", 0)) > _LARGEST_K:
         hint = f"Lower K to {_LARGEST_K} or less, or select the candidates outside the engine."
         yield f"K is {largest}, above the limit of {_LARGEST_K}", hint
 
 
-_PARSER_RULES: dict[str, Callable[[Site], _Complaints]] = {
+_PARSER_RULES: dict[str, Callable[[Node], _Complaints]] = {
     "Attention": _attention,
     "AveragePool": _pool,
     "BatchNormalization": _batch_normalization,
@@ -150,4 +150,4 @@ _PARSER_RULES: dict[str, Callable[[Site], _Complaints]] = {
     "TensorScatter": _tensor_scatter,
 }
 # These bite only after parsing, by which time unused nodes may have been dropped.
-_BUILDER_RULES: dict[str, Callable[[Site], _Complaints]] = {"Attention": _attention_heads, "TopK": _top_k}
+_BUILDER_RULES: dict[str, Callable[[Node], _Complaints]] = {"Attention": _attention_heads, "TopK": _top_k}

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from engine_service.errors import did_you_mean
 from engine_service.findings.operators import STANDARD_OPERATORS
+from engine_service.graph.preflight.context import Context
 from engine_service.graph.preflight.faults import Fault
-from engine_service.graph.preflight.sites import Site
-from engine_service.graph.preflight.subject import Subject
-from engine_service.options.suggestions import did_you_mean
+from engine_service.graph.preflight.nodes import Node
 
 
 def _names(text: str) -> frozenset[str]:
@@ -51,49 +51,49 @@ _HINTS = (
 )
 
 
-def check_operators(subject: Subject) -> Iterator[Fault]:
-    provided = subject.plugin_operators | {function.name for function in subject.model.functions}
-    is_known_release = subject.target.version_numbers < ((1, 8) if subject.is_rtx else (12,))
-    for site in subject.sites:
-        operator = site.operator
+def check_operators(context: Context) -> Iterator[Fault]:
+    provided = context.plugin_operators | {function.name for function in context.model.functions}
+    is_known_release = context.target.version_numbers < ((1, 8) if context.is_rtx else (12,))
+    for node in context.nodes:
+        operator = node.operator
         if operator in provided:
             continue
         if operator in NO_IMPORTER:
-            is_certain = site.is_imported and (
-                subject.is_measured or (is_known_release and operator in _LACKED_BY_EVERY_BUILDER)
+            is_certain = node.is_imported and (
+                context.is_measured or (is_known_release and operator in _LACKED_BY_EVERY_BUILDER)
             )
-            yield _unsupported(subject, site, is_certain)
-        elif operator in _UNIMPLEMENTED_IN_RTX and subject.is_rtx:
-            is_reached = site.is_built if operator == "NonMaxSuppression" else site.is_imported
-            yield _unsupported(subject, site, is_reached and subject.is_measured)
-        elif operator == "RoiAlign" and subject.is_rtx and subject.target.gpu is None:
+            yield _unsupported(context, node, is_certain)
+        elif operator in _UNIMPLEMENTED_IN_RTX and context.is_rtx:
+            is_reached = node.is_built if operator == "NonMaxSuppression" else node.is_imported
+            yield _unsupported(context, node, is_reached and context.is_measured)
+        elif operator == "RoiAlign" and context.is_rtx and context.target.gpu is None:
             cause = "its plugin needs a CUDA driver even to build, and this target reports no GPU"
-            yield Fault(site, "unsupported-op", "warning", cause, f"Build on a worker with a GPU, or {_CUT}.")
+            yield Fault(node, "unsupported-op", "warning", cause, f"Build on a worker with a GPU, or {_CUT}.")
         elif operator not in STANDARD_OPERATORS | NON_STANDARD_IMPORTERS and not operator.startswith("TRT_"):
-            yield _missing_plugin(subject, site)
+            yield _missing_plugin(context, node)
 
 
-def _unsupported(subject: Subject, site: Site, is_certain: bool) -> Fault:
+def _unsupported(context: Context, node: Node, is_certain: bool) -> Fault:
     default = f"Export the model with other operators in its place, or {_CUT}."
-    hint = next((hint for operators, hint in _HINTS if site.operator in operators), default)
-    code = "unsupported-quantization" if site.operator in _INTEGER_QUANTIZATION else "unsupported-op"
-    cause = f"{subject.target.title} cannot build this operator"
-    return Fault(site, code, "error" if is_certain else "warning", cause, hint)
+    hint = next((hint for operators, hint in _HINTS if node.operator in operators), default)
+    code = "unsupported-quantization" if node.operator in _INTEGER_QUANTIZATION else "unsupported-op"
+    cause = f"{context.target.title} cannot build this operator"
+    return Fault(node, code, "error" if is_certain else "warning", cause, hint)
 
 
-def _missing_plugin(subject: Subject, site: Site) -> Fault:
-    installed = [name for name, library in subject.target.plugins.items() if site.operator in library.operators]
+def _missing_plugin(context: Context, node: Node) -> Fault:
+    installed = [name for name, library in context.target.plugins.items() if node.operator in library.operators]
     if installed:
         hint = f"The worker's plugin library {installed[0]} has it: add --staticPlugins={installed[0]}."
-    elif site.node.domain.startswith("com.microsoft"):
+    elif node.proto.domain.startswith("com.microsoft"):
         hint = "This operator is ONNX Runtime's own. Submit the model as it was before that optimised or quantized it."
-    elif site.operator in ("ATen", "PythonOp") or site.node.domain.startswith(("org.pytorch", "aten", "prim")):
+    elif node.operator in ("ATen", "PythonOp") or node.proto.domain.startswith(("org.pytorch", "aten", "prim")):
         hint = "The exporter left a PyTorch call in the graph. Export with a newer opset and without ATen fallback."
     else:
-        guess = did_you_mean(site.operator, subject.plugin_operators)
+        guess = did_you_mean(node.operator, context.plugin_operators)
         hint = f"Have its plugin installed on a worker and name it with --staticPlugins, or {_CUT}.{guess}"
     # Other versions have importers of their own for some of ONNX Runtime's operators, and a target that lists no
     # plugins may not have been asked for them.
-    is_known = subject.is_measured or (bool(subject.target.plugin_operators) and site.node.domain != "com.microsoft")
-    cause = f"this is no standard operator, and {subject.target.title} has no plugin of that name loaded"
-    return Fault(site, "plugin-not-found", "error" if is_known and site.is_imported else "warning", cause, hint)
+    is_known = context.is_measured or (bool(context.target.plugin_operators) and node.proto.domain != "com.microsoft")
+    cause = f"this is no standard operator, and {context.target.title} has no plugin of that name loaded"
+    return Fault(node, "plugin-not-found", "error" if is_known and node.is_imported else "warning", cause, hint)

@@ -4,16 +4,15 @@ from collections.abc import Iterator
 
 from onnx import ModelProto
 
-from engine_service.errors import Evidence, Finding, Severity
+from engine_service.errors import Evidence, Finding, Severity, did_you_mean
 from engine_service.findings.wording import some
 from engine_service.graph.describe import type_name
 from engine_service.graph.model_files import copy_of
-from engine_service.graph.preflight.sites import Site
-from engine_service.graph.preflight.subject import Subject
+from engine_service.graph.preflight.context import Context
+from engine_service.graph.preflight.nodes import Node
 from engine_service.graph.structure import name_nodes
 from engine_service.graph.walk import all_nodes
 from engine_service.options.layer_patterns import matches
-from engine_service.options.suggestions import did_you_mean
 
 _DEFAULT_RTX_CAPABILITIES = (80, 86, 89, 120, 121)
 _LEAST_CAPABILITY = {"bf16": 80, "fp8": 89, "fp4": 100}
@@ -21,34 +20,34 @@ _PRECISION_OF_TYPE = {"BFLOAT16": "bf16", "FLOAT8E4M3FN": "fp8", "FLOAT4E2M1": "
 _PRECISION_IN_OPERATOR_NAME = {"FP8": "fp8", "FP4": "fp4", "INT4": "int4", "MatMulNBits": "int4", "QMoE": "int4"}
 
 
-def check_precision(subject: Subject) -> Iterator[Finding]:
-    in_model = _precisions_in_model(subject)
-    yield from _quantization_sources(subject, in_model)
-    yield from _hardware(subject, in_model)
-    yield from _turing_matrix_products(subject)
+def check_precision(context: Context) -> Iterator[Finding]:
+    in_model = _precisions_in_model(context)
+    yield from _quantization_sources(context, in_model)
+    yield from _hardware(context, in_model)
+    yield from _turing_matrix_products(context)
 
 
-def _precisions_in_model(subject: Subject) -> dict[str, Site]:
+def _precisions_in_model(context: Context) -> dict[str, Node]:
     """With the first node that uses each."""
-    found: dict[str, Site] = {}
-    for site in subject.sites:
-        if site.operator in ("Shape", "Size"):
+    found: dict[str, Node] = {}
+    for node in context.nodes:
+        if node.operator in ("Shape", "Size"):
             continue
-        types = [info.type for name in (*site.node.input, *site.node.output) if (info := site.scope.info(name))]
-        if "uantize" in site.operator and isinstance(output_type := site.attribute("output_dtype"), int):
+        types = [info.type for name in (*node.proto.input, *node.proto.output) if (info := node.scope.info(name))]
+        if "uantize" in node.operator and isinstance(output_type := node.attribute("output_dtype"), int):
             types.append(type_name(output_type))
         precisions = [_PRECISION_OF_TYPE[name] for name in types if name in _PRECISION_OF_TYPE]
-        precisions += [name for word, name in _PRECISION_IN_OPERATOR_NAME.items() if word in site.operator]
+        precisions += [name for word, name in _PRECISION_IN_OPERATOR_NAME.items() if word in node.operator]
         for precision in precisions:
-            if precision not in found or (site.is_built and not found[precision].is_built):
-                found[precision] = site
+            if precision not in found or (node.is_built and not found[precision].is_built):
+                found[precision] = node
     return found
 
 
-def _quantization_sources(subject: Subject, in_model: dict[str, Site]) -> Iterator[Finding]:
-    options = subject.options
+def _quantization_sources(context: Context, in_model: dict[str, Node]) -> Iterator[Finding]:
+    options = context.options
     has_scales = options.samples or options.calibration_cache or options.timing_only
-    is_quantized = any(site.operator.endswith(("QuantizeLinear", "DequantizeLinear")) for site in subject.sites)
+    is_quantized = any(node.operator.endswith(("QuantizeLinear", "DequantizeLinear")) for node in context.nodes)
     if "int8" in options.precision and not has_scales and not is_quantized:
         yield _about_precision(
             "int8-needs-calibration",
@@ -69,59 +68,59 @@ def _quantization_sources(subject: Subject, in_model: dict[str, Site]) -> Iterat
             )
 
 
-def _capabilities(subject: Subject) -> list[int]:
-    if subject.is_rtx:
-        return subject.options.compute_capabilities or list(_DEFAULT_RTX_CAPABILITIES)
-    return [subject.target.compute_capability] if subject.target.compute_capability else []
+def _capabilities(context: Context) -> list[int]:
+    if context.is_rtx:
+        return context.options.compute_capabilities or list(_DEFAULT_RTX_CAPABILITIES)
+    return [context.target.compute_capability] if context.target.compute_capability else []
 
 
-def _hardware(subject: Subject, in_model: dict[str, Site]) -> Iterator[Finding]:
-    capabilities = _capabilities(subject)
+def _hardware(context: Context, in_model: dict[str, Node]) -> Iterator[Finding]:
+    capabilities = _capabilities(context)
     for precision, least in _LEAST_CAPABILITY.items():
         lacking = [capability for capability in capabilities if capability < least]
-        site = in_model.get(precision)
-        is_asked = precision in (*subject.options.precision, *subject.options.layer_precisions.values())
-        if not lacking or not (site or is_asked):
+        node = in_model.get(precision)
+        is_asked = precision in (*context.options.precision, *context.options.layer_precisions.values())
+        if not lacking or not (node or is_asked):
             continue
         name = precision.upper()
-        use = f"{site.title} uses {name}" if site else f"{name} is asked for"
+        use = f"{node.title} uses {name}" if node else f"{name} is asked for"
         gpus = ", ".join(f"SM{capability}" for capability in lacking)
         message = f"{use}, which needs compute capability {least / 10} or later; the engine is for {gpus}."
         hint = f"Build for a newer GPU, or use FP16 or INT8 in place of {name}."
-        is_certain = is_asked and (precision == "bf16" or (precision == "fp8" and not subject.is_rtx))
-        if subject.is_rtx:
+        is_certain = is_asked and (precision == "bf16" or (precision == "fp8" and not context.is_rtx))
+        if context.is_rtx:
             able = ",".join(str(capability) for capability in _DEFAULT_RTX_CAPABILITIES if capability >= least)
             hint = f"Build with --computeCapabilities={able}, or use FP16 or INT8 in place of {name}."
-            if not subject.options.compute_capabilities:
+            if not context.options.compute_capabilities:
                 message = f"{use}, so the engine will build but not run on {gpus}, which are among its default targets."
-            elif site and site.is_built and subject.is_measured:
+            elif node and node.is_built and context.is_measured:
                 is_certain = True
         yield _about_precision("hardware-lacks-precision", "error" if is_certain else "warning", message, hint)
 
 
-def _turing_matrix_products(subject: Subject) -> Iterator[Finding]:
-    options = subject.options
-    if not subject.is_rtx or 75 not in options.compute_capabilities or options.reduced_precisions:
+def _turing_matrix_products(context: Context) -> Iterator[Finding]:
+    options = context.options
+    if not context.is_rtx or 75 not in options.compute_capabilities or options.reduced_precisions:
         return
-    sites = [site for site in subject.sites_of("MatMul", "Gemm") if site.is_built and site.input_type(0) == "FLOAT"]
-    if sites:
+    nodes = [node for node in context.nodes_of("MatMul", "Gemm") if node.is_built and node.input_type(0) == "FLOAT"]
+    if nodes:
         yield _about_precision(
             "hardware-lacks-precision",
-            subject.severity(any(site.is_fed_at_run_time(0) for site in sites) and not options.layer_precisions),
-            f"{some([site.title for site in sites], 3)}: TensorRT-RTX has no FP32 matrix product for SM75.",
+            context.severity(any(node.is_fed_at_run_time(0) for node in nodes) and not options.layer_precisions),
+            f"{some([node.title for node in nodes], 3)}: TensorRT-RTX has no FP32 matrix product for SM75.",
             "Add --fp16, or leave 75 out of --computeCapabilities.",
         )
 
 
-def check_layer_names(subject: Subject, models: list[ModelProto]) -> Iterator[Finding]:
+def check_layer_names(context: Context, models: list[ModelProto]) -> Iterator[Finding]:
     """With builder flags the names are those of layers, which only the parser knows."""
-    if not subject.options.layer_precisions or not subject.target.is_strongly_typed(subject.options):
+    if not context.options.layer_precisions or not context.target.is_strongly_typed(context.options):
         return
     names: set[str] = set()
     for model in map(copy_of, models):
         name_nodes(model)  # as the rewrite does, whose findings then show these names
         names |= {str(node.name) for node in all_nodes(model)}
-    for pattern in subject.options.layer_precisions:
+    for pattern in context.options.layer_precisions:
         if not any(matches(pattern, name) for name in names):
             message = f"A precision is given for {pattern}, which matches no node.{did_you_mean(pattern, names)}"
             hint = "Use the names of the model's ONNX nodes; * matches any text and is the only wildcard."

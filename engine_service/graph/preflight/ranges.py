@@ -5,16 +5,15 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from engine_service.errors import Evidence, Finding, Severity
+from engine_service.errors import Evidence, Finding, Severity, did_you_mean
 from engine_service.findings.wording import count, some
 from engine_service.graph.contracts import TensorInfo
+from engine_service.graph.preflight.context import Context
 from engine_service.graph.preflight.example_flags import example_flags
 from engine_service.graph.preflight.profiles import BOUNDS, is_dynamic, value_count
 from engine_service.graph.preflight.shape_tensors import READ_ON_DEVICE, ShapeUse
-from engine_service.graph.preflight.subject import Subject
 from engine_service.options.shape_text import format_shape
 from engine_service.options.shapes import AxisRange, Profile, ShapeRange
-from engine_service.options.suggestions import did_you_mean
 
 _STATE_THE_RANK = "Give the input a shape with --fix-shapes, or export the model with its input shapes."
 
@@ -30,7 +29,7 @@ def suggestion(name: str, candidates: Collection[str]) -> str:
 
 @dataclass
 class RangeCheck:
-    subject: Subject
+    context: Context
     """Its options are already normalised."""
     shape_tensors: Mapping[str, ShapeUse]
     dims: Mapping[str, AxisRange]
@@ -39,20 +38,20 @@ class RangeCheck:
 
     def findings(self) -> Iterator[Finding]:
         yield from self._unknown_axes()
-        profiles = self.subject.options.profiles or [{}]
+        profiles = self.context.options.profiles or [{}]
         for index, profile in enumerate(profiles):
             where = f" in profile {index}" if len(profiles) > 1 else ""
             yield from self._given(profile, where)
             yield from self._missing(profile, where)
-        yield from self._given(self.subject.options.calibration_shapes, " for calibration")
-        for name, info in self.subject.inputs.items():
+        yield from self._given(self.context.options.calibration_shapes, " for calibration")
+        for name, info in self.context.inputs.items():
             is_tensor = info.type not in ("SEQUENCE", "MAP", "OPTIONAL")
             if info.shape is None and is_tensor and not any(name in profile for profile in profiles):
                 message = f"Input {name} has no shape, not even a rank, and the builder will take it for a scalar."
                 yield _about(name, "unknown-rank", "warning", message, _STATE_THE_RANK)
 
     def _unknown_axes(self) -> Iterator[Finding]:
-        known = axis_names(self.subject.inputs)
+        known = axis_names(self.context.inputs)
         unused = [name for name in known if name not in self.dims]
         for name in self.dims:
             if name not in known and name not in self.removed_axes:
@@ -66,7 +65,7 @@ class RangeCheck:
                 yield _about(name, "unknown-axis", "error", message, hint)
 
     def _needing_a_range(self, profile: Profile) -> list[TensorInfo]:
-        inputs = self.subject.inputs.items()
+        inputs = self.context.inputs.items()
         return [
             info for name, info in inputs if name not in profile and (is_dynamic(info) or self._is_likely_shape(name))
         ]
@@ -75,7 +74,7 @@ class RangeCheck:
         return name in self.shape_tensors and self.shape_tensors[name].certainty in ("certain", "likely")
 
     def _given(self, profile: Profile, where: str) -> Iterator[Finding]:
-        inputs = self.subject.inputs
+        inputs = self.context.inputs
         for name, given in profile.items():
             if name not in inputs:
                 candidates = [info.name for info in self._needing_a_range(profile)] or list(inputs)
@@ -94,7 +93,7 @@ class RangeCheck:
 
     def _wrong_value_count(self, info: TensorInfo, given: ShapeRange, where: str) -> Finding:
         message = (
-            f"Input {info.name} sets a shape in {self.shape_tensors[info.name].site.title} and holds "
+            f"Input {info.name} sets a shape in {self.shape_tensors[info.name].node.title} and holds "
             f"{count(value_count(info), 'value')}, but its range{where} has {len(given.min)}."
         )
         hint = "Give the values that this input may hold, joined by x, rather than its dimensions."
@@ -107,7 +106,7 @@ class RangeCheck:
         dynamic = [info for info in missing if is_dynamic(info)]
         sure = [info for info in missing if is_dynamic(info) or self.shape_tensors[info.name].certainty == "certain"]
         hint = "Give the sizes that the engine must serve. These flags have example numbers to replace with yours: "
-        flags = example_flags(sure, profile, self.subject.inputs, self.dims)
+        flags = example_flags(sure, profile, self.context.inputs, self.dims)
         if dynamic:
             described = [
                 f"{info.name} [{', '.join(str(size or '?') for size in info.shape or ())}]" for info in dynamic
@@ -119,11 +118,11 @@ class RangeCheck:
             if use := self.shape_tensors.get(info.name):
                 is_certain = use.certainty == "certain"
                 verb = "sets" if is_certain else "may set"
-                message = f"The value of input {info.name} {verb} a shape in {use.site.title}, but has no range{where}."
-                own = flags if is_certain else example_flags([*sure, info], profile, self.subject.inputs, self.dims)
+                message = f"The value of input {info.name} {verb} a shape in {use.node.title}, but has no range{where}."
+                own = flags if is_certain else example_flags([*sure, info], profile, self.context.inputs, self.dims)
                 advice = "Make it a constant, or give the values that it may hold" + (own and f", for example: {own}")
                 # TensorRT can also read some of these values on the GPU, at run time.
-                is_refused = is_certain and (self.subject.is_measured or use.site.operator not in READ_ON_DEVICE)
+                is_refused = is_certain and (self.context.is_measured or use.node.operator not in READ_ON_DEVICE)
                 yield _about(info.name, "missing-value-range", "error" if is_refused else "warning", message, advice)
 
     def _by_axis_name(self, dynamic: list[TensorInfo]) -> str:
@@ -137,7 +136,7 @@ class RangeCheck:
         """The builder takes axes of one name to be equal."""
         uses: dict[str, list[tuple[str, int, int, int]]] = defaultdict(list)
         for name, given in profile.items():
-            shape = self.subject.inputs[name].shape if name in self.subject.inputs else None
+            shape = self.context.inputs[name].shape if name in self.context.inputs else None
             if shape is not None and len(shape) == len(given.min):
                 for size, low, usual, high in zip(shape, given.min, given.opt, given.max, strict=True):
                     if isinstance(size, str):
@@ -150,7 +149,7 @@ class RangeCheck:
             evidence = [Evidence(f"{low}:{usual}:{high} on {name}", subject=name) for name, low, usual, high in ranges]
             yield Finding(
                 "axis-conflict",
-                "error" if is_disjoint else self.subject.severity(optima_differ),
+                "error" if is_disjoint else self.context.severity(optima_differ),
                 f"Axis {axis} is given different ranges{where}: {some([item.text for item in evidence])}.",
                 f"Axes of one name are equal at run time. Give them one range, as --dim {axis}=MIN:OPT:MAX does, or "
                 "export the model with different names for them.",

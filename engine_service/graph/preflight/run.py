@@ -13,6 +13,7 @@ from engine_service.graph.accuracy.samples import check_samples
 from engine_service.graph.contracts import Preflight, PreflightRequest, Repair
 from engine_service.graph.describe import load_model
 from engine_service.graph.model_files import copy_of
+from engine_service.graph.preflight.context import Context
 from engine_service.graph.preflight.crashes import check_malformed_nodes
 from engine_service.graph.preflight.data_types import check_casts, check_tensor_types, check_uint8_inputs
 from engine_service.graph.preflight.dla import check_dla_nodes, check_dla_shapes
@@ -25,13 +26,12 @@ from engine_service.graph.preflight.profiles import normalise_profiles
 from engine_service.graph.preflight.quantization import check_quantization
 from engine_service.graph.preflight.ranges import RangeCheck, axis_names
 from engine_service.graph.preflight.shape_tensors import check_data_dependent_shapes, find_shape_tensors
-from engine_service.graph.preflight.subject import Subject
 from engine_service.graph.preflight.versions import check_version
 from engine_service.graph.preflight.wiring import check_wiring
 from engine_service.graph.repair.catalog import repair_steps
 from engine_service.graph.repair.edits import apply_edits
 
-NODE_CHECKS: dict[str, Callable[[Subject], Iterable[Fault]]] = {
+NODE_CHECKS: dict[str, Callable[[Context], Iterable[Fault]]] = {
     "malformed nodes": check_malformed_nodes,
     "operators": check_operators,
     "operator limits": check_limits,
@@ -42,7 +42,7 @@ NODE_CHECKS: dict[str, Callable[[Subject], Iterable[Fault]]] = {
     "quantization": check_quantization,
     "DLA": check_dla_nodes,
 }
-MODEL_CHECKS: dict[str, Callable[[Subject], Iterable[Finding]]] = {
+MODEL_CHECKS: dict[str, Callable[[Context], Iterable[Finding]]] = {
     "wiring": check_wiring,
     "DLA shapes": check_dla_shapes,
     "tensor types": check_tensor_types,
@@ -53,7 +53,7 @@ MODEL_CHECKS: dict[str, Callable[[Subject], Iterable[Finding]]] = {
 
 def preflight(request: PreflightRequest) -> Preflight:
     options, target = request.options, request.target
-    original = Subject(load_model(request.outline_path), options, target)
+    original = Context(load_model(request.outline_path), options, target)
     findings = _guarded("external data", lambda: check_external_data(original.model, request.file_sizes_bytes))
 
     edited = copy_of(original.model)
@@ -67,20 +67,20 @@ def preflight(request: PreflightRequest) -> Preflight:
     if failure := _guarded("repairs", lambda: _repair(repaired, repairs)):
         findings += [replace(finding, severity="warning") for finding in failure]
         repaired, repairs = edited, []
-    subject = Subject(repaired if options.repair else edited, options, target)
-    node_findings = _node_findings(subject)
+    context = Context(repaired if options.repair else edited, options, target)
+    node_findings = _node_findings(context)
     if repairs and not options.repair:
-        _mention_repair(node_findings, Subject(repaired, options, target))
+        _mention_repair(node_findings, Context(repaired, options, target))
     findings += node_findings + ([_repair_notice(repairs, options.repair)] if repairs else [])
 
-    findings += _guarded("shape ranges", lambda: _normalise_and_check_ranges(subject, original))
+    findings += _guarded("shape ranges", lambda: _normalise_and_check_ranges(context, original))
     for name, check in MODEL_CHECKS.items():
-        findings += _guarded(name, partial(check, subject))
-    findings += _guarded("layer names", lambda: check_layer_names(subject, [original.model, subject.model]))
+        findings += _guarded(name, partial(check, context))
+    findings += _guarded("layer names", lambda: check_layer_names(context, [original.model, context.model]))
     if request.samples_path:
-        findings += _guarded("samples", partial(_samples, request.samples_path, subject))
+        findings += _guarded("samples", partial(_samples, request.samples_path, context))
     findings = most_severe_first(findings)
-    return Preflight(findings=findings, options=subject.options, repairable=bool(repairs) and options.repair)
+    return Preflight(findings=findings, options=context.options, repairable=bool(repairs) and options.repair)
 
 
 def _guarded(name: str, check: Callable[[], Iterable[Finding]]) -> list[Finding]:
@@ -107,27 +107,27 @@ def _repair(model: ModelProto, repairs: list[Repair]) -> list[Finding]:
     return []
 
 
-def _samples(path: Path, subject: Subject) -> list[Finding]:
-    check_samples(path, list(subject.inputs.values()), subject.options)
+def _samples(path: Path, context: Context) -> list[Finding]:
+    check_samples(path, list(context.inputs.values()), context.options)
     return []
 
 
-def _node_findings(subject: Subject) -> list[Finding]:
-    def run(check: Callable[[Subject], Iterable[Fault]]) -> Iterator[Finding]:
-        return as_findings(check(subject))
+def _node_findings(context: Context) -> list[Finding]:
+    def run(check: Callable[[Context], Iterable[Fault]]) -> Iterator[Finding]:
+        return as_findings(check(context))
 
     return [finding for name, check in NODE_CHECKS.items() for finding in _guarded(name, partial(run, check))]
 
 
-def _normalise_and_check_ranges(subject: Subject, original: Subject) -> Iterator[Finding]:
-    """Leaves the normalised options in `subject`."""
-    asked, inputs = subject.options, subject.inputs
+def _normalise_and_check_ranges(context: Context, original: Context) -> Iterator[Finding]:
+    """Leaves the normalised options in `context`."""
+    asked, inputs = context.options, context.inputs
     removed = {name: info for name, info in original.inputs.items() if name not in inputs}
     # The builder needs `dims` expanded even if the search for shape tensors fails.
-    subject.options = normalise_profiles(asked, inputs, inputs, removed)
-    shape_tensors = find_shape_tensors(subject)
-    subject.options = normalise_profiles(asked, inputs, shape_tensors, removed)
-    yield from RangeCheck(subject, shape_tensors, asked.dims, axis_names(removed)).findings()
+    context.options = normalise_profiles(asked, inputs, inputs, removed)
+    shape_tensors = find_shape_tensors(context)
+    context.options = normalise_profiles(asked, inputs, shape_tensors, removed)
+    yield from RangeCheck(context, shape_tensors, asked.dims, axis_names(removed)).findings()
 
 
 def _repair_notice(repairs: list[Repair], is_allowed: bool) -> Finding:
@@ -141,7 +141,7 @@ def _repair_notice(repairs: list[Repair], is_allowed: bool) -> Finding:
     return Finding("repairable", "info", message, hint, evidence)
 
 
-def _mention_repair(findings: list[Finding], repaired: Subject) -> None:
+def _mention_repair(findings: list[Finding], repaired: Context) -> None:
     remaining = {(finding.code, finding.hint) for finding in _node_findings(repaired)}
     for finding in findings:
         if (finding.code, finding.hint) not in remaining:

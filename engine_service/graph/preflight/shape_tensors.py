@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from engine_service.findings.operators import STANDARD_OPERATORS
+from engine_service.graph.preflight.context import Context
 from engine_service.graph.preflight.faults import Fault
+from engine_service.graph.preflight.nodes import Node
 from engine_service.graph.preflight.profiles import is_dynamic
-from engine_service.graph.preflight.sites import Site
-from engine_service.graph.preflight.subject import Subject
 
 # Operator: the inputs that decide its output's shape.
 _SHAPE_INPUTS = {
@@ -41,64 +41,64 @@ Certainty = Literal["possible", "likely", "certain"]
 
 @dataclass(frozen=True)
 class ShapeUse:
-    site: Site
+    node: Node
     certainty: Certainty
     """`possible`: it goes where it cannot be followed, so a range is neither asked for nor questioned."""
 
 
-def find_shape_tensors(subject: Subject) -> dict[str, ShapeUse]:
-    candidates = {name for name in subject.inputs if _could_be_one(subject, name)}
-    uses = _uses(subject, candidates) if candidates else ()
+def find_shape_tensors(context: Context) -> dict[str, ShapeUse]:
+    candidates = {name for name in context.inputs if _could_be_one(context, name)}
+    uses = _uses(context, candidates) if candidates else ()
     return dict(sorted(uses, key=lambda use: get_args(Certainty).index(use[1].certainty)))
 
 
-def check_data_dependent_shapes(subject: Subject) -> Iterator[Fault]:
-    for site, name, is_direct in _shape_sources(subject):
-        info = subject.inputs[name]
-        if _could_be_one(subject, name) or 0 in (info.shape or ()) or not subject.is_rtx:
+def check_data_dependent_shapes(context: Context) -> Iterator[Fault]:
+    for node, name, is_direct in _shape_sources(context):
+        info = context.inputs[name]
+        if _could_be_one(context, name) or 0 in (info.shape or ()) or not context.is_rtx:
             continue
         cause = f"its output's shape depends on the values in the {info.type} input {name}"
         hint = (
             "Make the size a constant, derive it from an input's shape, or pass it as an INT64 input of fixed shape "
             "and give a range for its values."
         )
-        is_ignored = site.operator == "Resize" and site.input(2) == name and site.input(3)
+        is_ignored = node.operator == "Resize" and node.input(2) == name and node.input(3)
         is_certain = is_direct and "FLOAT" in info.type and not is_ignored
-        yield Fault(site, "data-dependent-shape", subject.severity(is_certain), cause, hint)
+        yield Fault(node, "data-dependent-shape", context.severity(is_certain), cause, hint)
 
 
-def _uses(subject: Subject, candidates: set[str]) -> Iterator[tuple[str, ShapeUse]]:
-    for site, name, is_direct in _shape_sources(subject):
+def _uses(context: Context, candidates: set[str]) -> Iterator[tuple[str, ShapeUse]]:
+    for node, name, is_direct in _shape_sources(context):
         if name in candidates:
-            yield name, ShapeUse(site, "certain" if is_direct else "likely")
-    for site in subject.sites:
-        is_opaque = site.operator in ("If", "Loop", "Scan") or site.operator not in STANDARD_OPERATORS
-        if is_opaque or site.scope.parent is not None:
-            for name in candidates & {source for read in site.node.input for source in site.scope.value_sources(read)}:
-                yield name, ShapeUse(site, "possible")
+            yield name, ShapeUse(node, "certain" if is_direct else "likely")
+    for node in context.nodes:
+        is_opaque = node.operator in ("If", "Loop", "Scan") or node.operator not in STANDARD_OPERATORS
+        if is_opaque or node.scope.parent is not None:
+            for name in candidates & {source for read in node.proto.input for source in node.scope.value_sources(read)}:
+                yield name, ShapeUse(node, "possible")
 
 
-def _shape_sources(subject: Subject) -> Iterator[tuple[Site, str, bool]]:
+def _shape_sources(context: Context) -> Iterator[tuple[Node, str, bool]]:
     """Each input that a node's output shape depends on, and whether by shape arithmetic alone."""
-    for site in subject.sites_of(*_SHAPE_INPUTS):
-        for name in filter(None, map(site.input, _SHAPE_INPUTS[site.operator])):
-            sources = site.scope.value_sources(name)
-            is_direct = bool(sources) and site.is_built and sources <= _direct_sources(site, name)
-            yield from ((site, source, is_direct) for source in sorted(sources))
+    for node in context.nodes_of(*_SHAPE_INPUTS):
+        for name in filter(None, map(node.input, _SHAPE_INPUTS[node.operator])):
+            sources = node.scope.value_sources(name)
+            is_direct = bool(sources) and node.is_built and sources <= _direct_sources(node, name)
+            yield from ((node, source, is_direct) for source in sorted(sources))
 
 
-def _could_be_one(subject: Subject, name: str) -> bool:
-    info = subject.inputs[name]
+def _could_be_one(context: Context, name: str) -> bool:
+    info = context.inputs[name]
     return info.type in _INTEGERS and info.shape is not None and not is_dynamic(info)
 
 
-def _direct_sources(site: Site, name: str) -> set[str]:
+def _direct_sources(node: Node, name: str) -> set[str]:
     reached: set[str] = set()
     pending = [name]
     while pending:
         if (name := pending.pop()) not in reached:
             reached.add(name)
-            node = site.scope.producers.get(name)
-            if node is not None and node.op_type in _SHAPE_ARITHMETIC:
-                pending += node.input
+            producer = node.scope.producers.get(name)
+            if producer is not None and producer.op_type in _SHAPE_ARITHMETIC:
+                pending += producer.input
     return reached

@@ -62,9 +62,9 @@ def repair_steps(model: ModelProto) -> Iterator[Repair]:
     """Changes the model's main graph in place, and yields after each repair."""
     for may_apply, module in _REPAIRS:
         if may_apply(model.graph):
-            from engine_service.graph.repair.surgery import Surgery
+            from engine_service.graph.repair.editor import GraphEditor
 
-            surgery = Surgery(model)
-            if repair := import_module(f"{__package__}.{module}").repair(surgery):
-                surgery.close()
+            editor = GraphEditor(model)
+            if repair := import_module(f"{__package__}.{module}").repair(editor):
+                editor.close()
                 yield repair

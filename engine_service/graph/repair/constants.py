@@ -3,19 +3,19 @@
 from engine_service.findings.wording import some
 from engine_service.graph.contracts import Repair
 from engine_service.graph.repair.catalog import CONSTANT_INPUTS
+from engine_service.graph.repair.editor import GraphEditor, node_name, optional_input
 from engine_service.graph.repair.evaluation import Evaluator
-from engine_service.graph.repair.surgery import Surgery, node_name, optional_input
 
 
-def repair(surgery: Surgery) -> Repair | None:
-    evaluator, folded = Evaluator(surgery), {}
-    for node in surgery.graph.nodes:
+def repair(editor: GraphEditor) -> Repair | None:
+    evaluator, folded = Evaluator(editor), {}
+    for node in editor.graph.nodes:
         for index in CONSTANT_INPUTS.get(node.op, ()):
             tensor = optional_input(node, index)
             is_computed = tensor is not None and tensor.inputs and tensor.inputs[0].op != "Constant"
             if is_computed and (value := evaluator.value(tensor)) is not None:
-                surgery.working_on(node.name or node.op)
-                node.inputs[index] = surgery.constant(value)
+                editor.working_on(node.name or node.op)
+                node.inputs[index] = editor.constant(value)
                 folded[node_name(node)] = f"{node_name(node)} ({node.op})"
     if not folded:
         return None

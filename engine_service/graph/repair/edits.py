@@ -2,7 +2,7 @@
 
 from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 
-from engine_service.errors import Evidence, ServiceError
+from engine_service.errors import Evidence, ServiceError, did_you_mean
 from engine_service.findings.wording import count
 from engine_service.graph.contracts import Repair
 from engine_service.graph.describe import tensor_info
@@ -12,7 +12,6 @@ from engine_service.graph.structure import remove_where
 from engine_service.graph.walk import runtime_inputs
 from engine_service.options.build_options import BuildOptions
 from engine_service.options.shape_text import format_shape
-from engine_service.options.suggestions import did_you_mean
 
 
 def apply_edits(model: ModelProto, options: BuildOptions) -> list[Repair]:

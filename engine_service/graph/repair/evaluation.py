@@ -13,7 +13,7 @@ from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 
 from engine_service.graph.queries import LARGEST_CONSTANT_ELEMENTS, STANDARD_DOMAINS
-from engine_service.graph.repair.surgery import Node, Surgery, Tensor
+from engine_service.graph.repair.editor import GraphEditor, Node, Tensor
 
 # These only move the elements of their first input, so which elements are known can be moved the same way.
 _MOVERS = {"Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Identity", "Flatten"}
@@ -42,10 +42,10 @@ class _Partial:
 
 
 class Evaluator:
-    def __init__(self, surgery: Surgery) -> None:
-        self._surgery = surgery
+    def __init__(self, editor: GraphEditor) -> None:
+        self._surgery = editor
         self._computed: dict[str, _Partial] = {}
-        for node in surgery.graph.nodes:  # in order, so that no recursion is needed
+        for node in editor.graph.nodes:  # in order, so that no recursion is needed
             results = self._evaluate(node) if node.domain in (None, *STANDARD_DOMAINS) else []
             for output, result in zip(node.outputs, results, strict=False):
                 if result.values.size <= LARGEST_CONSTANT_ELEMENTS:

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 
 from engine_service.findings.wording import some
 from engine_service.graph.contracts import Repair
-from engine_service.graph.repair.surgery import Node, Surgery, Tensor, node_name, optional_input
+from engine_service.graph.repair.editor import GraphEditor, Node, Tensor, node_name, optional_input
 
 Results = list[Tensor | None] | None
 """A tensor for each output; None where this form of the operator cannot be expanded."""
@@ -23,12 +23,12 @@ _ACTIVATION_ATTRIBUTES = {
 
 
 class _Expander:
-    def __init__(self, surgery: Surgery, node: Node, dtype: np.dtype[Any]) -> None:
-        self.surgery, self.node, self.dtype = surgery, node, dtype
-        self.add = surgery.add
+    def __init__(self, editor: GraphEditor, node: Node, dtype: np.dtype[Any]) -> None:
+        self.editor, self.node, self.dtype = editor, node, dtype
+        self.add = editor.add
 
     def number(self, value: float) -> Tensor:
-        return self.surgery.constant(value, self.dtype)
+        return self.editor.constant(value, self.dtype)
 
     def plus_input(self, tensor: Tensor, index: int) -> Tensor:
         addend = optional_input(self.node, index)
@@ -66,7 +66,7 @@ class _Expander:
         for tensor, letter in zip(self.node.inputs, "AB", strict=True):
             swaps, moves_batch = (self.node.attrs.get(f"{kind}{letter}", 0) for kind in ("trans", "transBatch"))
             if swaps or moves_batch:
-                if (shape := self.surgery.shape(tensor)) is None:
+                if (shape := self.editor.shape(tensor)) is None:
                     return None
                 order = list(range(len(shape)))
                 order = [*order[1:-1], 0, order[-1]] if moves_batch else order
@@ -95,14 +95,14 @@ class _Expander:
     def _normalized(self, x: Tensor, scale: Tensor, bias: Tensor | None, epsilon: float, *, centred: bool) -> Tensor:
         """Over the last axis, and in FP32, since squares overflow FP16."""
         epsilon = self.node.attrs.get("epsilon", epsilon)
-        if centred and self.surgery.opset >= 17:
+        if centred and self.editor.opset >= 17:
             return self.add("LayerNormalization", x, scale, *([] if bias is None else [bias]), epsilon=epsilon)
         x = self.add("Cast", x, to=TensorProto.FLOAT)
         if centred:
-            x = self.add("Sub", x, self.surgery.along_axes("ReduceMean", x, [-1]))
-        mean_square = self.surgery.along_axes("ReduceMean", self.add("Mul", x, x), [-1])
+            x = self.add("Sub", x, self.editor.along_axes("ReduceMean", x, [-1]))
+        mean_square = self.editor.along_axes("ReduceMean", self.add("Mul", x, x), [-1])
         x = self.add(
-            "Div", x, self.add("Sqrt", self.add("Add", mean_square, self.surgery.constant(epsilon, np.float32)))
+            "Div", x, self.add("Sqrt", self.add("Add", mean_square, self.editor.constant(epsilon, np.float32)))
         )
         scaled = self.add("Mul", self.add("Cast", x, to=helper.np_dtype_to_tensor_dtype(self.dtype)), scale)
         return scaled if bias is None else self.add("Add", scaled, bias)
@@ -115,7 +115,7 @@ class _Expander:
 
     def simplified_layer_norm(self) -> Results:
         x, scale = self.node.inputs
-        if self.node.attrs.get("axis", -1) not in (-1, len(self.surgery.shape(x) or []) - 1):
+        if self.node.attrs.get("axis", -1) not in (-1, len(self.editor.shape(x) or []) - 1):
             return None
         return [self._normalized(x, scale, None, 1e-5, centred=False)]
 
@@ -124,12 +124,12 @@ class _Expander:
             optional_input(self.node, index) for index in range(9)
         )
         if place_ids is None:
-            zero, one = (self.surgery.constant(number, np.int64) for number in (0, 1))
+            zero, one = (self.editor.constant(number, np.int64) for number in (0, 1))
             place_ids = self.add("Range", zero, self.add("Gather", self.add("Shape", ids), one), one)
         total = self.add("Add", self.add("Gather", words, ids), self.add("Gather", places, place_ids))
         if segment_ids is not None:
             total = self.add("Add", total, self.add("Gather", segments, segment_ids))
-        lengths = None if mask is None else self.surgery.along_axes("ReduceSum", mask, [1], keepdims=0)
+        lengths = None if mask is None else self.editor.along_axes("ReduceSum", mask, [1], keepdims=0)
         return [self._normalized(total, scale, bias, 1e-12, centred=True), lengths, total]
 
 
@@ -149,22 +149,22 @@ _EXPANSIONS: dict[str, Callable[[_Expander], Results]] = {
 }
 
 
-def repair(surgery: Surgery) -> Repair | None:
+def repair(editor: GraphEditor) -> Repair | None:
     expanded = {}
     dtype: np.dtype[Any] = np.dtype(np.float32)
-    model_outputs = {tensor.name for tensor in surgery.graph.outputs}
-    for node in list(surgery.graph.nodes):
+    model_outputs = {tensor.name for tensor in editor.graph.outputs}
+    for node in list(editor.graph.nodes):
         # Type inference stops at a fused operator, so the last floating-point type seen stands in.
-        types = (surgery.dtype(tensor) for tensor in (*node.inputs, *node.outputs))
+        types = (editor.dtype(tensor) for tensor in (*node.inputs, *node.outputs))
         dtype = next((found for found in types if found is not None and "float" in found.name), dtype)
         if node.op not in _EXPANSIONS or not (node.domain == "com.microsoft" or node.op.startswith("Simplified")):
             continue
-        surgery.working_on(node.name or node.op)
-        results = _EXPANSIONS[node.op](_Expander(surgery, node, dtype)) or []
+        editor.working_on(node.name or node.op)
+        results = _EXPANSIONS[node.op](_Expander(editor, node, dtype)) or []
         used = [index for index, tensor in enumerate(node.outputs) if tensor.outputs or tensor.name in model_outputs]
         if results and all(index < len(results) and results[index] is not None for index in used):
             expanded[node_name(node)] = node.op
-            surgery.replace(node, results)
+            editor.replace(node, results)
     if not expanded:
         return None
     operators = ", ".join(dict.fromkeys(expanded.values()))

@@ -9,8 +9,8 @@ import numpy as np
 
 from engine_service.findings.wording import some
 from engine_service.graph.contracts import Repair
+from engine_service.graph.repair.editor import GraphEditor, Node, Tensor, node_name, optional_input
 from engine_service.graph.repair.evaluation import Evaluator
-from engine_service.graph.repair.surgery import Node, Surgery, Tensor, node_name, optional_input
 
 _MOST_MEMBERS = 4096
 
@@ -28,18 +28,18 @@ class _Sequence:
         )
 
 
-def repair(surgery: Surgery) -> Repair | None:
-    evaluator = Evaluator(surgery)
+def repair(editor: GraphEditor) -> Repair | None:
+    evaluator = Evaluator(editor)
     sequences: dict[str, _Sequence] = {}
     replaced: dict[str, str] = {}
-    for node in [node for node in surgery.graph.nodes if "Sequence" in node.op and node.outputs]:
-        surgery.working_on(node.name or node.op)
+    for node in [node for node in editor.graph.nodes if "Sequence" in node.op and node.outputs]:
+        editor.working_on(node.name or node.op)
         source = sequences.get(node.inputs[0].name) if node.inputs else None
-        if made := _make(surgery, evaluator, node, source):
+        if made := _make(editor, evaluator, node, source):
             sequences[node.outputs[0].name] = made
-        elif source and (result := _read(surgery, evaluator, node, source)) is not None:
+        elif source and (result := _read(editor, evaluator, node, source)) is not None:
             replaced |= {node_name(each): each.op for each in (*source.makers, node) if each.outputs}
-            surgery.replace(node, [result])
+            editor.replace(node, [result])
     if not replaced:
         return None
     operators = ", ".join(dict.fromkeys(replaced.values()))
@@ -55,9 +55,9 @@ def _position(evaluator: Evaluator, node: Node, index: int, default: int | None 
     return int(value.item()) if value is not None and value.size == 1 else None
 
 
-def _make(surgery: Surgery, evaluator: Evaluator, node: Node, source: _Sequence | None) -> _Sequence | None:
+def _make(editor: GraphEditor, evaluator: Evaluator, node: Node, source: _Sequence | None) -> _Sequence | None:
     if node.op == "SplitToSequence":
-        return _split(surgery, evaluator, node)
+        return _split(editor, evaluator, node)
     if node.op in ("SequenceConstruct", "SequenceEmpty"):
         return _Sequence(list(node.inputs).__getitem__, len(node.inputs), [node])
     if node.op not in ("SequenceInsert", "SequenceErase") or source is None or (members := source.members()) is None:
@@ -73,34 +73,34 @@ def _make(surgery: Surgery, evaluator: Evaluator, node: Node, source: _Sequence 
     return _Sequence(members.__getitem__, len(members), [*source.makers, node])
 
 
-def _split(surgery: Surgery, evaluator: Evaluator, node: Node) -> _Sequence | None:
+def _split(editor: GraphEditor, evaluator: Evaluator, node: Node) -> _Sequence | None:
     whole, axis, split = node.inputs[0], node.attrs.get("axis", 0), optional_input(node, 1)
     sizes = np.array(1) if split is None else evaluator.value(split)
     if sizes is None or (sizes.ndim == 0 and sizes < 1):
         return None
-    shape = surgery.shape(whole)
+    shape = editor.shape(whole)
     extent = shape[axis] if shape and -len(shape) <= axis < len(shape) else None
     starts = [0, *accumulate(sizes.tolist())] if sizes.ndim else None
 
     @cache
     def member(index: int) -> Tensor:
         if split is None and not node.attrs.get("keepdims", 1):
-            return surgery.add("Gather", whole, surgery.constant(index, np.int64), axis=axis)
+            return editor.add("Gather", whole, editor.constant(index, np.int64), axis=axis)
         start, end = starts[index : index + 2] if starts else (index * int(sizes), (index + 1) * int(sizes))
-        return surgery.add("Slice", whole, *(surgery.constant([bound], np.int64) for bound in (start, end, axis)))
+        return editor.add("Slice", whole, *(editor.constant([bound], np.int64) for bound in (start, end, axis)))
 
     return _Sequence(member, len(sizes) if starts else None if extent is None else -(-extent // int(sizes)), [node])
 
 
-def _read(surgery: Surgery, evaluator: Evaluator, node: Node, source: _Sequence) -> Tensor | None:
+def _read(editor: GraphEditor, evaluator: Evaluator, node: Node, source: _Sequence) -> Tensor | None:
     if node.op == "SequenceLength" and source.length is not None:
-        return surgery.constant(source.length, np.int64)
+        return editor.constant(source.length, np.int64)
     if node.op == "SequenceAt" and (position := _position(evaluator, node, 1)) is not None:
         if source.length is None:
             return source.member(position) if position >= 0 else None
         return source.member(position % source.length) if -source.length <= position < source.length else None
     if node.op == "ConcatFromSequence" and (members := source.members()):
         if node.attrs.get("new_axis", 0):
-            members = [surgery.along_axes("Unsqueeze", member, [node.attrs["axis"]]) for member in members]
-        return surgery.add("Concat", *members, axis=node.attrs["axis"])
+            members = [editor.along_axes("Unsqueeze", member, [node.attrs["axis"]]) for member in members]
+        return editor.add("Concat", *members, axis=node.attrs["axis"])
     return None

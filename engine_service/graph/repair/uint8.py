@@ -6,8 +6,8 @@ from onnx import TensorProto
 
 from engine_service.findings.wording import some
 from engine_service.graph.contracts import Repair
+from engine_service.graph.repair.editor import GraphEditor, Node, Tensor, node_name
 from engine_service.graph.repair.evaluation import Evaluator
-from engine_service.graph.repair.surgery import Node, Surgery, Tensor, node_name
 
 # Their result is UINT8 again, and is the same number when computed in FP32.
 _EXACT = {
@@ -31,9 +31,9 @@ def _can_widen(node: Node) -> bool:
     return node.op in _EXACT | _ARITHMETIC | _READERS and not (node.op == "MaxPool" and len(node.outputs) > 1)
 
 
-def repair(surgery: Surgery) -> Repair | None:
-    graph = surgery.graph
-    inputs = [tensor for tensor in graph.inputs if surgery.dtype(tensor) == np.uint8]
+def repair(editor: GraphEditor) -> Repair | None:
+    graph = editor.graph
+    inputs = [tensor for tensor in graph.inputs if editor.dtype(tensor) == np.uint8]
     narrow = {tensor.name for tensor in inputs}
     affected = []
     for node in graph.nodes:
@@ -44,42 +44,40 @@ def repair(surgery: Surgery) -> Repair | None:
             affected.append(node)
             if _makes_uint8(node) or node.op not in _READERS:
                 narrow |= {tensor.name for tensor in node.outputs}
-    culprits = [node_name(node) for node in affected if not _is_at_edge(surgery, node)]
+    culprits = [node_name(node) for node in affected if not _is_at_edge(editor, node)]
     if not culprits:
         return None
-    _widen(surgery, affected, narrow)
+    _widen(editor, affected, narrow)
     message = (
         f"Moved the UINT8 casts to the model's edges; the same values now pass as FP32 through {some(culprits, 8)}."
     )
     return Repair(code="uint8-widened", message=message, nodes=culprits)
 
 
-def _is_at_edge(surgery: Surgery, node: Node) -> bool:
+def _is_at_edge(editor: GraphEditor, node: Node) -> bool:
     if _makes_uint8(node):
-        return not node.outputs[0].outputs and surgery.dtype(node.inputs[0]) in (np.float32, np.float16)
+        return not node.outputs[0].outputs and editor.dtype(node.inputs[0]) in (np.float32, np.float16)
     return node.op == "Cast" and not node.inputs[0].inputs and node.attrs.get("to") in _FLOATS
 
 
-def _widen(surgery: Surgery, affected: list[Node], narrow: set[str]) -> None:
-    evaluator = Evaluator(surgery)
+def _widen(editor: GraphEditor, affected: list[Node], narrow: set[str]) -> None:
+    evaluator = Evaluator(editor)
     wide: dict[str, Tensor] = {}
 
     def widened(tensor: Tensor) -> Tensor:
-        if tensor.name not in wide and (tensor.name in narrow or surgery.dtype(tensor) == np.uint8):
+        if tensor.name not in wide and (tensor.name in narrow or editor.dtype(tensor) == np.uint8):
             value = evaluator.value(tensor)
             is_constant = value is not None
             wide[tensor.name] = (
-                surgery.constant(value, np.float32)
-                if is_constant
-                else surgery.add("Cast", tensor, to=TensorProto.FLOAT)
+                editor.constant(value, np.float32) if is_constant else editor.add("Cast", tensor, to=TensorProto.FLOAT)
             )
         return wide.get(tensor.name, tensor)
 
     for node in affected:
-        surgery.working_on(node.name or node.op)
+        editor.working_on(node.name or node.op)
         outputs = list(node.outputs)
         if _makes_uint8(node):
-            wide[outputs[0].name] = _as_byte(surgery, widened(node.inputs[0]))
+            wide[outputs[0].name] = _as_byte(editor, widened(node.inputs[0]))
             node.outputs.clear()
         else:
             node.inputs = [widened(tensor) for tensor in node.inputs]
@@ -87,15 +85,15 @@ def _widen(surgery: Surgery, affected: list[Node], narrow: set[str]) -> None:
                 continue
             node.outputs = [gs.Variable(f"{tensor.name}/as_fp32") for tensor in outputs]
             for old, new in zip(outputs, node.outputs, strict=True):
-                wide[old.name] = _as_byte(surgery, new) if node.op in _ARITHMETIC else new
+                wide[old.name] = _as_byte(editor, new) if node.op in _ARITHMETIC else new
         for old in outputs:  # clean-up drops this again, unless the model's outputs or a subgraph need it
-            surgery.graph.nodes.append(gs.Node("Cast", "", {"to": TensorProto.UINT8}, [wide[old.name]], [old]))
+            editor.graph.nodes.append(gs.Node("Cast", "", {"to": TensorProto.UINT8}, [wide[old.name]], [old]))
 
 
-def _as_byte(surgery: Surgery, tensor: Tensor) -> Tensor:
+def _as_byte(editor: GraphEditor, tensor: Tensor) -> Tensor:
     """Drops the fraction and wraps around at 256, as UINT8 does."""
-    whole = surgery.add("Cast", tensor, to=TensorProto.INT32)
-    modulus = surgery.constant(256, np.int32)
-    remainder = surgery.add("Sub", whole, surgery.add("Mul", surgery.add("Div", whole, modulus), modulus))
-    signed, span = surgery.add("Cast", remainder, to=TensorProto.FLOAT), surgery.constant(256, np.float32)
-    return surgery.add("Sub", signed, surgery.add("Mul", surgery.add("Floor", surgery.add("Div", signed, span)), span))
+    whole = editor.add("Cast", tensor, to=TensorProto.INT32)
+    modulus = editor.constant(256, np.int32)
+    remainder = editor.add("Sub", whole, editor.add("Mul", editor.add("Div", whole, modulus), modulus))
+    signed, span = editor.add("Cast", remainder, to=TensorProto.FLOAT), editor.constant(256, np.float32)
+    return editor.add("Sub", signed, editor.add("Mul", editor.add("Floor", editor.add("Div", signed, span)), span))

@@ -1,0 +1,68 @@
+"""Routes that hand an engine to where it will run."""
+
+from typing import Annotated, Any
+
+from fastapi import Depends, Query, Request, Response
+from fastapi.responses import PlainTextResponse, StreamingResponse
+
+from engine_service.api.downloads import BINARY, attachment, blob_response
+from engine_service.api.routing import ServiceDep, router_for
+from engine_service.options.compatibility import Machine
+from engine_service.usecases.delivery import bundles, matching, read, triton
+from engine_service.wire.delivery import Match
+from engine_service.wire.manifest import Manifest
+from engine_service.wire.names import OUTPUT_FILENAMES
+
+router = router_for("read", "delivery")
+
+_TAR: dict[int | str, dict[str, Any]] = {200: {"content": {"application/x-tar": {}}}}
+
+
+@router.get("/engines/match")
+def find_engine(
+    service: ServiceDep,
+    name: Annotated[str, Query(min_length=1)],
+    machine: Annotated[Machine, Depends()],
+    label: Annotated[tuple[str, ...], Query(max_length=64)] = (),
+    target: Annotated[str | None, Query(description="A target's id, which stands for the machine.")] = None,
+) -> Match:
+    """The newest engine of this name and labels that the machine can load, or exactly what does not match."""
+    return matching.find_engine(service, name, list(label), machine, target)
+
+
+@router.get("/builds/{build_id}/triton-config", response_class=PlainTextResponse)
+def get_triton_config(service: ServiceDep, build_id: str) -> str:
+    return triton.triton_config(read.get_manifest(service, build_id))
+
+
+@router.get("/builds/{build_id}/triton.tar", response_class=Response, responses=_TAR)
+def download_triton_repository(service: ServiceDep, build_id: str) -> Response:
+    """Unpack it in a Triton model repository."""
+    content = bundles.triton_repository(service, build_id)
+    return StreamingResponse(content, media_type="application/x-tar", headers=attachment(f"{build_id}-triton.tar"))
+
+
+@router.get("/builds/{build_id}/bundle.tar", response_class=Response, responses=_TAR)
+def download_bundle(service: ServiceDep, build_id: str) -> Response:
+    """The engine, manifest, log and layers."""
+    content = bundles.bundle(service, build_id)
+    return StreamingResponse(content, media_type="application/x-tar", headers=attachment(f"{build_id}.tar"))
+
+
+@router.head("/builds/{build_id}/engine", include_in_schema=False)
+@router.get("/builds/{build_id}/engine", response_class=Response, responses=BINARY)
+def download_engine(service: ServiceDep, request: Request, build_id: str) -> Response:
+    """Honours Range. The ETag is the engine's SHA-256."""
+    engine = read.get_engine(service, build_id)
+    return blob_response(request, service, engine, engine.filename)
+
+
+@router.get("/builds/{build_id}/manifest")
+def get_manifest(service: ServiceDep, build_id: str) -> Manifest:
+    return read.get_manifest(service, build_id)
+
+
+@router.get("/builds/{build_id}/files/{role}", response_class=Response, responses=BINARY)
+def download_output(service: ServiceDep, request: Request, build_id: str, role: str) -> Response:
+    """One of the build's `files`."""
+    return blob_response(request, service, read.get_output(service, build_id, role), OUTPUT_FILENAMES[role])

@@ -1,0 +1,66 @@
+"""Routes for models and the files that go with builds."""
+
+from typing import Annotated
+
+from fastapi import Query
+
+from engine_service.api.routing import RAW_BODY, PageSize, ServiceDep, Sha256Query, Upload, router_for
+from engine_service.files import read_pieces
+from engine_service.usecases.models import files, read, write
+from engine_service.wire.common import Name, Page, StoredFile
+from engine_service.wire.models import Model, ModelChange, ModelFiles
+
+reading, writing = router_for("read", "models"), router_for("build", "models")
+
+
+@writing.post("/models", status_code=201, openapi_extra=RAW_BODY)
+def upload_model(
+    service: ServiceDep,
+    upload: Upload,
+    name: Annotated[Name | None, Query(examples=["detector"])] = None,
+    sha256: Sha256Query = None,
+) -> Model:
+    """The body is the .onnx file, or a zip or tar archive of it with its external data.
+
+    To skip the upload, first ask for `/models/{its SHA-256}`.
+    """
+    return write.upload_model(service, upload, name, sha256)
+
+
+@reading.get("/models")
+def list_models(service: ServiceDep, limit: PageSize, cursor: str | None = None) -> Page[Model]:
+    return read.list_models(service, cursor, limit)
+
+
+@reading.get("/models/{model_id}")
+def get_model(service: ServiceDep, model_id: str) -> Model:
+    return read.get_model(service, model_id)
+
+
+@writing.patch("/models/{model_id}")
+def rename_model(service: ServiceDep, model_id: str, body: ModelChange) -> Model:
+    """For a client that skips the upload of a known model. Earlier builds keep their names."""
+    return write.rename_model(service, model_id, body.name)
+
+
+@writing.post("/models/{model_id}/files", status_code=201)
+def add_model_files(service: ServiceDep, model_id: str, body: ModelFiles) -> Model:
+    """Joins uploaded files to a model as its external data. The answer is a model with an id of its own."""
+    return write.add_model_files(service, model_id, body.files, body.name)
+
+
+@writing.delete("/models/{model_id}", status_code=204)
+def delete_model(service: ServiceDep, model_id: str) -> None:
+    write.delete_model(service, model_id)
+
+
+@writing.post("/files", status_code=201, openapi_extra=RAW_BODY)
+def upload_file(service: ServiceDep, upload: Upload, sha256: Sha256Query = None) -> StoredFile:
+    """External data, samples, or a calibration or timing cache."""
+    return files.upload_file(service, read_pieces(upload), sha256)
+
+
+@writing.get("/files/{sha256}")
+def get_file(service: ServiceDep, sha256: str) -> StoredFile:
+    """Says whether the file is already stored."""
+    return files.get_file(service, sha256)

@@ -1,0 +1,24 @@
+"""Routes for tokens."""
+
+from engine_service.api.routing import ServiceDep, router_for
+from engine_service.usecases.fleet import tokens
+from engine_service.wire.admin import NewToken, Token, TokenRequest
+from engine_service.wire.common import Page
+
+router = router_for("admin", "administration")
+
+
+@router.post("/tokens", status_code=201)
+def create_token(service: ServiceDep, body: TokenRequest) -> NewToken:
+    """The first token ends open access for good."""
+    return tokens.create_token(service, body)
+
+
+@router.get("/tokens")
+def list_tokens(service: ServiceDep) -> Page[Token]:
+    return Page(items=tokens.list_tokens(service))
+
+
+@router.delete("/tokens/{name}")
+def revoke_token(service: ServiceDep, name: str) -> Token:
+    return tokens.revoke_token(service, name)

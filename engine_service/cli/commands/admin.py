@@ -1,0 +1,143 @@
+"""Commands for operators."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+from sqlalchemy.exc import OperationalError
+
+from engine_service.cli.output import json_option, print_json, print_table, say
+from engine_service.cli.setting_flags import read_settings, setting_flags
+from engine_service.errors import ServiceError
+from engine_service.options.sizes import format_size
+from engine_service.processes.data_folder import DataFolder
+from engine_service.settings import Settings
+from engine_service.store.chunk_stores import StoreOutage
+from engine_service.store.opening import no_installation
+from engine_service.usecases.core.service import Service
+from engine_service.usecases.fleet import tokens
+from engine_service.usecases.storage.moving import has_content, move_installation
+from engine_service.usecases.storage.verification import verify_blobs
+from engine_service.validation import validated
+from engine_service.wire.admin import Role, TokenRequest
+
+_store_flags = setting_flags(Settings, only=["data_dir", "database_url", "blob_url"])
+
+
+@contextmanager
+def _service(values: dict[str, Any]) -> Iterator[Service]:
+    with closing(Service(read_settings(Settings, values))) as service:
+        yield service
+
+
+@click.group("token")
+def token() -> None:
+    """Create, list and revoke tokens. Run it beside the database; it needs no server."""
+
+
+@token.command()
+@click.argument("name")
+@click.option("--role", type=click.Choice(get_args(Role)), required=True)
+@json_option
+@_store_flags
+def create(name: str, role: str, as_json: bool, **values: Any) -> None:
+    """Print a new token. The first one ends open access for good."""
+    request = validated(TokenRequest, {"name": name, "role": role})
+    with _service(values) as service:
+        created = tokens.create_token(service, request)
+    if as_json:
+        print_json(created)
+    else:
+        say(created.token)
+
+
+@token.command("list")
+@json_option
+@_store_flags
+def list_tokens(as_json: bool, **values: Any) -> None:
+    """List the tokens' names and roles."""
+    with _service(values) as service:
+        items = tokens.list_tokens(service)
+    if as_json:
+        print_json({"items": items})
+    else:
+        rows = (
+            [t.name, t.role, f"{t.created_at:%Y-%m-%d}", t.revoked_at and f"{t.revoked_at:%Y-%m-%d}"] for t in items
+        )
+        print_table(["NAME", "ROLE", "CREATED", "REVOKED"], rows)
+
+
+@token.command()
+@click.argument("name")
+@json_option
+@_store_flags
+def revoke(name: str, as_json: bool, **values: Any) -> None:
+    """Revoke a token, at once and on every replica."""
+    with _service(values) as service:
+        revoked = tokens.revoke_token(service, name)
+    if as_json:
+        print_json(revoked)
+    else:
+        say(f"Revoked {revoked.name}")
+
+
+@click.command("move")
+@click.option("--to-database-url", default="", help="An empty PostgreSQL database.")
+@click.option("--to-blob-url", default="", help="Default: the blobs go into the database.")
+@click.option("--to-data-dir", type=click.Path(path_type=Path), help="Instead of PostgreSQL: a new one-machine folder.")
+@json_option
+@_store_flags
+def move(to_database_url: str, to_blob_url: str, to_data_dir: Path | None, as_json: bool, **values: Any) -> None:
+    """Copy this installation into a fleet's stores. Stop its servers first; the original is left as it is."""
+    if bool(to_database_url) == bool(to_data_dir):
+        raise click.UsageError("Give either --to-database-url or --to-data-dir.")
+    settings = read_settings(Settings, values)
+    target = replace(
+        settings, data_dir=to_data_dir or settings.data_dir, database_url=to_database_url, blob_url=to_blob_url
+    )
+    if settings.data_dir.is_dir() and DataFolder(settings.data_dir).has_server():
+        raise ServiceError("already-running", f"A server is running on {settings.data_dir}.", "Stop it first.")
+    with _outages_explained():
+        moved = move_installation(settings, target)
+    if as_json:
+        print_json(moved)
+        return
+    damage = f"; {moved.damaged_blobs} were damaged and left behind" if moved.damaged_blobs else ""
+    say(f"Copied {moved.builds} builds, and verified {moved.blobs} files ({format_size(moved.size_bytes)}){damage}.")
+    if moved.shares_blob_store:
+        say("The files stay in the one store. Use only one of the two databases: a deletion in either removes them.")
+
+
+@click.command("verify")
+@json_option
+@_store_flags
+def verify(as_json: bool, **values: Any) -> int:
+    """Read every stored file, and correct the marks of damage. Run it beside the database; exits 1 on damage."""
+    if not has_content(settings := read_settings(Settings, values)):
+        raise no_installation(settings)
+    with _outages_explained(), _service(values) as service:
+        result = verify_blobs(service)
+    if as_json:
+        print_json(result)
+        return int(bool(result.damaged))
+    say(
+        f"Read {result.blobs} files ({format_size(result.size_bytes)}): {len(result.damaged)} are damaged, "
+        f"and {len(result.cleared)} that were marked as damaged are sound."
+    )
+    if result.damaged:
+        rows = ([each.sha256, " ".join(each.builds), " ".join(each.models)] for each in result.damaged)
+        print_table(["FILE", "BUILDS", "MODELS"], rows)
+        say("Restore them from a backup and verify again, or upload those models and retry those builds.")
+    return int(bool(result.damaged))
+
+
+@contextmanager
+def _outages_explained() -> Iterator[None]:
+    try:
+        yield
+    except (StoreOutage, OperationalError) as error:
+        hint = "Nothing is lost. Run it again once the store is back."
+        raise ServiceError("store-unavailable", str(getattr(error, "orig", error)), hint, status=503) from error

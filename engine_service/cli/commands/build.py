@@ -1,0 +1,121 @@
+"""Commands that check and build a model, and write one to try."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from engine_service.cli.build_request import TAKES_TRTEXEC_FLAGS, Request, takes_request
+from engine_service.cli.connection import Connection, connected
+from engine_service.cli.output import json_option, print_json, say
+from engine_service.cli.summaries import print_build, print_findings
+from engine_service.client.local_files import atomic_file, default_name
+from engine_service.errors import ServiceError
+from engine_service.wire.names import ACTIVE_STATES, split_labels
+
+if TYPE_CHECKING:
+    from engine_service.client.documents import Document, DocumentClient
+
+
+@click.command("build", context_settings=TAKES_TRTEXEC_FLAGS)
+@takes_request
+@click.option("--name", help="Default: the model file's name.")
+@click.option("--label", "labels", multiple=True, metavar="KEY=VALUE")
+@click.option("--priority", default=0, help="Higher goes first.")
+@click.option("--timeout", "timeout_s", type=float, metavar="SECONDS")
+@click.option("--no-cache", is_flag=True, help="Build even if the engine is already stored.")
+@click.option("--no-preflight", is_flag=True, help="Build in spite of preflight's blockers.")
+@click.option("--no-wait", is_flag=True, help="Return once the build is queued.")
+@connected
+def build(
+    connection: Connection,
+    request: Request,
+    labels: tuple[str, ...],
+    no_cache: bool,
+    no_preflight: bool,
+    no_wait: bool,
+    as_json: bool,
+    **fields: Any,
+) -> int:
+    """Upload a model, wait for its engine, and save it with --saveEngine=FILE.
+
+    Takes trtexec's flags, such as --fp16, --memPoolSize=workspace:2G and --minShapes, and these in the same style:
+    --dim AXIS=MIN:OPT:MAX, --samples FILE, --min-cosine X, --keep-fp32 NODES, --timing-only, --cut-inputs TENSORS,
+    --cut-outputs TENSORS, --fix-shapes NAME:SHAPE, --no-repair, --no-accuracy-check, --pin-tactics BUILD,
+    --no-shared-timing-cache, --no-measure. Ctrl-C cancels the build.
+    """
+    if no_wait and request.files.keys() & {"saveEngine", "exportLayerInfo"}:
+        raise click.UsageError("--saveEngine and --exportLayerInfo need the result, so they cannot go with --no-wait.")
+    fields |= {
+        "name": fields["name"] or default_name(request.model.path),
+        "labels": split_labels(labels),
+        "cache": not no_cache,
+        "preflight": not no_preflight,
+    }
+    with connection.open_untyped() as client:
+        result = client.submit(request.upload(client) | fields)
+        if result["state"] in ACTIVE_STATES and not no_wait:
+            result = _wait_or_cancel(client, connection, result)
+        saved = _save_results(client, result, request.files) if result["engine"] else []
+    print_build(result, as_json=as_json)
+    for path in saved:
+        say(f"Saved {path}", err=as_json)
+    return int(result["state"] in ("failed", "cancelled"))
+
+
+@click.command("check", context_settings=TAKES_TRTEXEC_FLAGS)
+@takes_request
+@connected
+def check(connection: Connection, request: Request, as_json: bool) -> int:
+    """List all that would block a build, without building. Takes the flags of `build`."""
+    with connection.open() as client:
+        result = client.check(**request.upload(client.documents))
+    if as_json:
+        print_json(result)
+    else:
+        print_findings(map(asdict, result.findings))
+        say(f"{'Blocked' if result.error else 'No blockers found'} for {result.target.title}.")
+    return 2 if result.error else 0
+
+
+def _wait_or_cancel(client: "DocumentClient", connection: Connection, queued: "Document") -> "Document":
+    progress, build_id = connection.progress, queued["id"]
+    try:
+        progress.build(queued)
+        return client.wait(build_id, on_update=progress.build, update_interval_s=progress.update_interval_s)
+    except KeyboardInterrupt:
+        return client.cancel(build_id)
+    finally:
+        progress.close()
+
+
+def _save_results(client: "DocumentClient", result: "Document", files: dict[str, Path]) -> list[Path]:
+    saved = []
+    if "saveEngine" in files:
+        saved.append(client.download_engine(result, files["saveEngine"]))
+    if "exportLayerInfo" in files:
+        with atomic_file(files["exportLayerInfo"]) as partial_path:
+            partial_path.write_text(json.dumps(client.layer_info(result["id"]), indent=1), encoding="utf-8")
+        saved.append(files["exportLayerInfo"])
+    if "timingCacheFile" in files and "timing-cache" in result["files"]:
+        saved.append(client.download_file(result, "timing-cache", files["timingCacheFile"]))
+    return saved
+
+
+@click.command("example")
+@click.argument("path", type=click.Path(path_type=Path), default="example.onnx")
+@json_option
+def example(path: Path, as_json: bool) -> None:
+    """Write a small ONNX model to try the service with."""
+    from engine_service.graph.example import example_model
+
+    content = example_model().SerializeToString()
+    if path.exists() and (path.stat().st_size != len(content) or path.read_bytes() != content):
+        raise ServiceError("file-error", f"{path} exists, and is not the example.", "Give another path.")
+    path.write_bytes(content)
+    if as_json:
+        print_json({"path": path})
+    else:
+        say(f"Wrote {path}")

@@ -1,0 +1,84 @@
+"""Commands that list, show and end builds."""
+
+from typing import Any, get_args
+
+import click
+
+from engine_service.cli.connection import Connection, connected
+from engine_service.cli.output import print_json, say
+from engine_service.cli.summaries import print_build, print_build_table
+from engine_service.wire.names import BuildState
+
+
+@click.command("list")
+@click.option("--state", type=click.Choice(get_args(BuildState)))
+@click.option("--name")
+@click.option("--model", help="A model's id.")
+@click.option("--target", help="A target's id.")
+@click.option("--label", multiple=True, metavar="KEY[=VALUE]")
+@click.option("--search", help="Text in the name or a label's value.")
+@click.option("--limit", default=30, show_default=True)
+@click.option("--cursor", help="Where the last page ended.")
+@connected
+def list_builds(connection: Connection, as_json: bool, **filters: Any) -> None:
+    """List builds, newest first."""
+    with connection.open() as client:
+        page = client.list_builds(**filters)
+    if as_json:
+        print_json(page)
+        return
+    print_build_table(page.items)
+    if page.next:
+        say(f"More: add --cursor={page.next}", err=True)
+
+
+@click.command("show")
+@click.argument("build_id")
+@click.option("--wait", is_flag=True, help="Wait for its end, and exit 1 unless it succeeded.")
+@click.option("--manifest", is_flag=True, help="Print what its engine needs in order to load, as JSON.")
+@connected
+def show(connection: Connection, build_id: str, wait: bool, manifest: bool, as_json: bool) -> int:
+    """Show one build."""
+    with connection.open_untyped() as client:
+        build = client.get(build_id)
+        if wait:
+            build = client.wait(build_id, on_update=connection.progress.build)
+            connection.progress.close()
+        if manifest:
+            print_json(client.manifest(build_id))
+        else:
+            print_build(build, as_json=as_json)
+    return int(wait and build["state"] != "succeeded")
+
+
+@click.command("cancel")
+@click.argument("build_id")
+@connected
+def cancel(connection: Connection, build_id: str, as_json: bool) -> None:
+    """Cancel a queued or running build."""
+    with connection.open_untyped() as client:
+        print_build(client.cancel(build_id), as_json=as_json)
+
+
+@click.command("retry")
+@click.argument("build_id")
+@connected
+def retry(connection: Connection, build_id: str, as_json: bool) -> int:
+    """Send a build's request again, as a new build, and wait for it."""
+    with connection.open_untyped() as client:
+        build = client.wait(client.retry(build_id)["id"], on_update=connection.progress.build)
+    print_build(build, as_json=as_json)
+    return int(build["state"] != "succeeded")
+
+
+@click.command("delete")
+@click.argument("build_id")
+@connected
+def delete(connection: Connection, build_id: str, as_json: bool) -> None:
+    """Delete a build. Its engine and log go with the last build that shares them."""
+    with connection.open() as client:
+        client.delete(build_id)
+    if as_json:
+        print_json({"deleted": build_id})
+    else:
+        say(f"Deleted build {build_id}")

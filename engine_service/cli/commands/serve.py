@@ -1,0 +1,32 @@
+"""The `serve` command."""
+
+from typing import Any
+
+import click
+
+from engine_service.cli.setting_flags import read_settings, setting_flags
+from engine_service.settings import Settings
+from workers.settings import WorkerSettings
+
+
+@click.command("serve")
+@click.option("--host", default="127.0.0.1", envvar="ENGINE_SERVICE_HOST", show_default=True)
+@click.option("--port", default=8000, type=click.IntRange(0, 65535), envvar="ENGINE_SERVICE_PORT", show_default=True)
+@click.option(
+    "--workers",
+    "worker_count",
+    default=1,
+    type=click.IntRange(0, 256),
+    envvar="ENGINE_SERVICE_WORKERS",
+    show_default=True,
+    help="Local workers; unless it is 0, each GPU has one anyway.",
+)
+@click.option("--on-demand", is_flag=True, hidden=True)
+@setting_flags(Settings)
+@setting_flags(WorkerSettings)
+def serve(host: str, port: int, worker_count: int, on_demand: bool, **values: Any) -> None:
+    """Run the API, the dashboard and local workers."""
+    from engine_service.processes.server import run_server
+
+    settings, worker_settings = read_settings(Settings, values), read_settings(WorkerSettings, values)
+    run_server(settings, worker_settings, host=host, port=port, worker_count=worker_count, on_demand=on_demand)

@@ -1,0 +1,135 @@
+"""Commands for sweeps."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from engine_service.cli.build_request import TAKES_TRTEXEC_FLAGS, Request, takes_request
+from engine_service.cli.connection import Connection, connected
+from engine_service.cli.output import print_json, print_table, say
+from engine_service.client import Client
+from engine_service.client.local_files import default_name
+from engine_service.options.sizes import format_size
+from engine_service.wire.requests import read_labels
+from engine_service.wire.sweeps import Sweep, SweepCell
+
+_preview_option = click.option("--preview", is_flag=True, help="Only say what would be built.")
+_no_wait_option = click.option("--no-wait", is_flag=True, help="Return once the builds are queued.")
+
+
+def read_axis(text: str) -> tuple[str, list[Any]]:
+    """`precision=fp32,fp16`, or a JSON list where values hold commas: `trtexec=["--dim=b=1", "--dim=b=8"]`."""
+    name, _, values = text.partition("=")
+    if values.lstrip().startswith("["):
+        return name, list(json.loads(values))
+    return name, [_scalar(name, value.strip()) for value in values.split(",") if value.strip()]
+
+
+def _scalar(name: str, value: str) -> Any:
+    if name == "compute_capabilities":
+        return [int(each) if each.isdecimal() else each for each in value.split("+")]
+    return int(value) if value.isdecimal() else {"true": True, "false": False}.get(value, value)
+
+
+def _finish(connection: Connection, start: Callable[[Client], Sweep], *, wait: bool, as_json: bool) -> int:
+    with connection.open() as client:
+        result = start(client)
+        if result.id and wait and not result.ended:
+            say(f"Sweep {result.id}: waiting for {len(result.items)} builds. Ctrl-C cancels them.", err=True)
+            try:
+                result = client.wait_for_sweep(result.id)
+            except KeyboardInterrupt:
+                result = client.cancel_sweep(str(result.id))
+    if as_json:
+        print_json(result)
+    else:
+        say(f"Sweep {result.id or 'preview'}: {result.name}")
+        print_table(["", "VALUES", "BUILD", "STATE", "LATENCY", "SIZE", "COSINE"], map(_row, result.items))
+        if result.ranked_by:
+            say(f"* best trade-offs by {', '.join(result.ranked_by)}, among builds for the same hardware and shapes")
+    return int(wait and any(cell.error or (cell.build and not cell.build.engine) for cell in result.items))
+
+
+def _row(cell: SweepCell) -> list[object]:
+    error = cell.error or (cell.build.error if cell.build else None)
+    state = "cached" if cell.cached else cell.build.state if cell.build else "refused" if error else "to build"
+    return [
+        "*" if cell.best else "",
+        cell.title,
+        cell.build.id if cell.build else None,
+        f"{state}: {error.message[:80]}" if error else state,
+        cell.latency_ms and f"{cell.latency_ms:.3f} ms",
+        cell.size_bytes and format_size(cell.size_bytes),
+        "reference" if cell.is_reference else cell.cosine and f"{cell.cosine:.6f}",
+    ]
+
+
+@click.command("sweep", context_settings=TAKES_TRTEXEC_FLAGS)
+@takes_request
+@click.option("--vary", "axes", multiple=True, required=True, type=read_axis, metavar="OPTION=A,B", help="Repeatable.")
+@click.option("--name", help="Default: the model file's name.")
+@click.option("--label", "labels", multiple=True, metavar="KEY=VALUE")
+@click.option("--priority", default=0)
+@_preview_option
+@_no_wait_option
+@connected
+def sweep(
+    connection: Connection,
+    request: Request,
+    axes: tuple[tuple[str, list[Any]], ...],
+    labels: tuple[str, ...],
+    no_wait: bool,
+    as_json: bool,
+    **fields: Any,
+) -> int:
+    """Build every combination, as in --vary precision=fp32,fp16 --vary workspace=1G,4G. Takes the flags of `build`."""
+    if len(dict(axes)) < len(axes) or request.files.keys() & {"saveEngine", "exportLayerInfo"}:
+        raise click.UsageError("Vary each option once, and download results by their build ids afterwards.")
+    fields |= {"name": fields["name"] or default_name(request.model.path), "labels": read_labels(labels)}
+    return _finish(
+        connection,
+        lambda client: client.sweep(matrix=dict(axes), **request.upload(client.documents), **fields),
+        wait=not (no_wait or fields["preview"]),
+        as_json=as_json,
+    )
+
+
+@click.command("rebuild")
+@click.argument("model")
+@click.option("--target", required=True, help="The target to build for.")
+@click.option("--from-target", help="Only the engines that were built for this target's id.")
+@_preview_option
+@_no_wait_option
+@connected
+def rebuild(connection: Connection, model: str, no_wait: bool, as_json: bool, **fields: Any) -> int:
+    """Build engines again for a target. MODEL is a model's id, or a name: then only that name's latest model's."""
+
+    def start(client: Client) -> Sweep:
+        named = next((build.model for build in client.builds(name=model, state="succeeded") if build.model), None)
+        return client.rebuild(named.id, name=model, **fields) if named else client.rebuild(model, **fields)
+
+    return _finish(connection, start, wait=not (no_wait or fields["preview"]), as_json=as_json)
+
+
+@click.command("sweeps")
+@click.argument("action", type=click.Choice(["list", "show", "cancel", "retry"]), default="list")
+@click.argument("sweep_id", required=False)
+@connected
+def sweeps(connection: Connection, action: str, sweep_id: str | None, as_json: bool) -> int:
+    """List sweeps, or show, cancel or retry one."""
+    if action != "list":
+        if not sweep_id:
+            raise click.UsageError("Give the sweep's id.")
+        call = {"show": Client.get_sweep, "cancel": Client.cancel_sweep, "retry": Client.retry_sweep}[action]
+        return _finish(connection, lambda client: call(client, sweep_id), wait=action == "retry", as_json=as_json)
+    with connection.open() as client:
+        items = list(client.sweeps())
+    if as_json:
+        print_json({"items": items})
+    else:
+        print_table(
+            ["ID", "NAME", "BUILDS", "CREATED"], ([s.id, s.name, s.size, f"{s.created_at:%Y-%m-%d}"] for s in items)
+        )
+    return 0

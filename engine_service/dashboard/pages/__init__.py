@@ -1,0 +1,13 @@
+"""The dashboard's pages. Every router in a module of this package is served."""
+
+from fastapi import FastAPI
+from fastapi.staticfiles import StaticFiles
+
+from engine_service.api.routing import routers_in
+from engine_service.dashboard.rendering import STATIC_DIR
+
+
+def add_dashboard(app: FastAPI) -> None:
+    for router in routers_in(__name__):
+        app.include_router(router, include_in_schema=False)
+    app.mount("/static", StaticFiles(directory=STATIC_DIR))

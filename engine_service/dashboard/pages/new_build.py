@@ -1,0 +1,74 @@
+"""The page that starts a build."""
+
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.responses import FileResponse
+
+from engine_service.api.access import PUBLIC
+from engine_service.api.routing import ServiceDep, router_for
+from engine_service.dashboard.option_fields import describe_options, describe_target
+from engine_service.dashboard.rendering import STATIC_DIR, page_router, render
+from engine_service.errors import ServiceError
+from engine_service.options.build_options import FILE_OPTIONS, BuildOptions
+from engine_service.usecases.builds.plan import read_options
+from engine_service.usecases.builds.read import get_build
+from engine_service.usecases.fleet.read import list_targets
+from engine_service.usecases.models.read import get_model
+from engine_service.usecases.sweeps.write import SWEEP_LABEL
+from engine_service.wire.builds import Build
+from engine_service.wire.common import RequestBody
+
+_EXAMPLE_PATH = STATIC_DIR / "example.onnx"
+
+router = page_router("read")
+_for_scripts, _for_anyone = router_for("read", "pages", prefix=""), router_for(PUBLIC, "pages", prefix="")
+
+
+class _PastedLine(RequestBody):
+    trtexec: str
+    files: dict[str, str] = {}
+    """Uploaded files by option, which stand in for the paths that the line names."""
+
+
+@router.get("/new")
+def new_build_page(request: Request, service: ServiceDep, model: str = "", example: bool = False) -> Response:
+    earlier = get_build(service, build_id) if (build_id := request.query_params.get("from")) else None
+    start = _request_of(earlier) if earlier else {"model": model}
+    setup = {
+        "start": start,
+        "model": get_model(service, start["model"]).model_dump(mode="json") if start["model"] else None,
+        "example": example,
+        "targets": [describe_target(status) for status in list_targets(service)],
+        "options": describe_options(),
+    }
+    return render(request, "new_build.html", setup=setup, earlier=earlier)
+
+
+def _request_of(build: Build) -> dict[str, Any]:
+    if not (build.model and build.options and build.target):
+        message = f"Build {build.id} was imported from a log, so its model is not here."
+        raise ServiceError("wrong-state", message, "Start a new build and upload the model.", status=409)
+    return {
+        "model": build.model.id,
+        "options": build.options.non_defaults(),
+        "target": build.target.id,
+        "name": build.name,
+        "labels": {key: value for key, value in build.labels.items() if key != SWEEP_LABEL},
+        "priority": build.priority,
+        "timeout_s": build.timeout_s,
+    }
+
+
+@_for_scripts.post("/new/flags")
+def read_pasted_line(body: _PastedLine) -> dict[str, Any]:
+    # Not validated: whether a file suits the other options is known only once the line is read.
+    files: dict[str, Any] = {name: sha256 for name, sha256 in body.files.items() if name in FILE_OPTIONS}
+    options, notes = read_options(BuildOptions.model_construct(**files), body.trtexec)
+    return {"options": options.non_defaults(), "findings": notes}
+
+
+@_for_anyone.get("/example.onnx")
+def example_model_file() -> Response:
+    """A stored copy of `graph.example`, since the server does not load onnx."""
+    return FileResponse(_EXAMPLE_PATH, media_type="application/octet-stream", filename=_EXAMPLE_PATH.name)

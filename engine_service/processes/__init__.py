@@ -1,0 +1,1 @@
+"""Runs a server or a worker: start-up, signals, scratch space and the service's own log."""

@@ -1,0 +1,114 @@
+"""Hands queued work to a worker."""
+
+import secrets
+
+from sqlalchemy import exists, select
+from sqlalchemy.orm import Session, aliased
+
+from engine_service.graph.contracts import EDIT_CODES
+from engine_service.options.build_options import FILE_OPTIONS, BuildOptions
+from engine_service.store.database import now
+from engine_service.store.tables import AttemptRow, JobRow, LogRow, WorkerRow
+from engine_service.usecases.builds.reuse import engine_file, find_stored
+from engine_service.usecases.builds.transitions import move_job
+from engine_service.usecases.core import metrics
+from engine_service.usecases.core.rows import lock_job, not_found, stored_file
+from engine_service.usecases.core.service import Service
+from engine_service.usecases.fleet.tokens import token_sha256
+from engine_service.usecases.models.read import model_view
+from engine_service.wire.work import Assignment, AttemptReport, StoredEngine
+
+_other = aliased(JobRow)
+# Such a job waits, and then needs only to check that engine.
+_ITS_ENGINE_IS_BEING_BUILT = JobRow.open_key.is_not(None) & exists().where(
+    _other.cache_key == JobRow.cache_key, _other.state == "running", _other.source_job_id.is_(None)
+)
+
+
+def claim(service: Service, worker_id: str, idempotency_key: str | None = None) -> Assignment | None:
+    """Starts an attempt at the most urgent work. A claim that is repeated with its key gets the same attempt."""
+    secret = f"{worker_id}/{idempotency_key or secrets.token_urlsafe(32)}"
+    with service.transaction() as session:
+        worker = session.get(WorkerRow, worker_id, with_for_update=True)
+        if worker is None:
+            raise not_found("worker", worker_id, "Announce the worker before claiming.")
+        job = _job_of_unanswered_claim(session, secret) or _start_attempt(session, worker, secret)
+        if job is None:
+            return None
+        job.lease_expires_at = now(session) + service.settings.lease_s
+        return _assignment(service, session, job, secret)
+
+
+def _attempt_token(attempt_id: str, secret: str) -> str:
+    return token_sha256(f"{attempt_id}/{secret}")
+
+
+def _job_of_unanswered_claim(session: Session, secret: str) -> JobRow | None:
+    for attempt in session.scalars(select(AttemptRow).filter_by(claim_sha256=token_sha256(secret))).all():
+        if job := lock_job(session, attempt.job_id):
+            if job.attempt_id == attempt.id:
+                return job
+            session.refresh(attempt)
+            if attempt.outcome == "lost" and job.finished_at is None:  # the worker never had it, so it does not count
+                attempt.outcome = "released"
+    return None
+
+
+def _start_attempt(session: Session, worker: WorkerRow, secret: str) -> JobRow | None:
+    job = session.scalar(
+        select(JobRow)
+        .where(JobRow.state == "queued", JobRow.target_id.in_(worker.target_ids), ~_ITS_ENGINE_IS_BEING_BUILT)
+        .order_by(JobRow.priority.desc(), JobRow.id)
+        .limit(1)
+        .with_for_update(skip_locked=True)
+    )
+    if job is None:
+        return None
+    session.add(log := LogRow())
+    session.flush()
+    at, attempt_id = now(session), secrets.token_hex(8)
+    attempt = AttemptRow(
+        id=attempt_id,
+        number=len(job.attempts) + 1,
+        token_sha256=token_sha256(_attempt_token(attempt_id, secret)),
+        claim_sha256=token_sha256(secret),
+        worker_id=worker.id,
+        worker_name=worker.name,
+        log_id=log.id,
+        started_at=at,
+    )
+    if not job.attempts:
+        metrics.queue_wait_s.labels(job.target_id).observe(at - job.created_at)
+    job.attempts.append(attempt)
+    stored = find_stored(session, job) if job.open_key else None
+    job.attempt_id, job.log_id, job.source_job_id = attempt.id, log.id, stored.job.id if stored else None
+    move_job(session, job, "running", f"attempt {attempt.number} on {worker.name}")
+    return job
+
+
+def _assignment(service: Service, session: Session, job: JobRow, secret: str) -> Assignment:
+    assert job.model is not None and job.attempt_id is not None
+    model, source = model_view(job.model), session.get(JobRow, job.source_job_id) if job.source_job_id else None
+    return Assignment(
+        attempt_id=job.attempt_id,
+        token=_attempt_token(job.attempt_id, secret),
+        target_id=str(job.target_id),
+        model_id=model.id,
+        onnx=model.onnx,
+        external_files=model.files,
+        input_files={file.role: stored_file(file.blob) for file in job.files if file.role in FILE_OPTIONS},
+        options=BuildOptions.model_validate(job.options),
+        repairable=job.repairable,
+        pins=job.pins or [],
+        timeout_s=job.timeout_s or service.settings.default_timeout_s,
+        lease_s=service.settings.lease_s,
+        max_log_bytes=service.settings.max_log_bytes,
+        stored_engine=_stored_engine(source) if source else None,
+    )
+
+
+def _stored_engine(source: JobRow) -> StoredEngine:
+    report = AttemptReport.model_validate(source.report)
+    assert report.engine is not None
+    was_repaired = any(repair.code not in EDIT_CODES for repair in report.repairs)
+    return StoredEngine(file=stored_file(engine_file(source).blob), facts=report.engine, was_repaired=was_repaired)

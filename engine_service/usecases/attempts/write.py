@@ -1,0 +1,180 @@
+"""A worker's attempt, from its heartbeats to its report. Every step needs the attempt's token."""
+
+import hmac
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import bindparam, select, update
+from sqlalchemy.orm import Session
+
+from engine_service.errors import ServiceError
+from engine_service.settings import limit_exceeded
+from engine_service.store.database import now
+from engine_service.store.tables import AttemptRow, JobFileRow, JobRow, LayerRow, LogRow, ModelFileRow
+from engine_service.usecases.builds.reuse import copy_result
+from engine_service.usecases.builds.transitions import close_attempt, drop_outputs, move_job, requesters, take_back
+from engine_service.usecases.core.rows import lock_job, not_found, stored_file
+from engine_service.usecases.core.service import Service
+from engine_service.usecases.fleet.tokens import token_sha256
+from engine_service.usecases.logs.write import read_own_log, store_outcome
+from engine_service.wire.common import StoredFile
+from engine_service.wire.work import AttemptReport, Heartbeat, HeartbeatReply, LogPosition, OutputRole
+
+_HELD_JOB_ID = select(AttemptRow.job_id).filter_by(id=bindparam("key_id"), token_sha256=bindparam("key_sha256"))
+_UPDATE_HELD_JOB = (
+    update(JobRow)
+    .where(JobRow.id == _HELD_JOB_ID.scalar_subquery(), JobRow.attempt_id == bindparam("key_id"))
+    .returning(JobRow.cancel_requested, JobRow.timeout_s, JobRow.log_id)
+)
+
+
+@dataclass(frozen=True)
+class AttemptKey:
+    attempt_id: str
+    token: str
+
+
+def _stale() -> ServiceError:
+    return ServiceError(
+        "stale-attempt",
+        "This attempt is over, or the token is not its own.",
+        "Stop working on it; the build has ended or gone to another worker.",
+        status=409,
+    )
+
+
+def _authenticate(session: Session, key: AttemptKey) -> AttemptRow:
+    attempt = session.get(AttemptRow, key.attempt_id)
+    if attempt is None or not hmac.compare_digest(attempt.token_sha256, token_sha256(key.token)):
+        raise _stale()
+    return attempt
+
+
+def hold_attempt(service: Service, session: Session, key: AttemptKey) -> tuple[AttemptRow, JobRow]:
+    """Locks the job of a current attempt and renews its lease."""
+    attempt = _authenticate(session, key)
+    job = lock_job(session, attempt.job_id)
+    if job is None or job.attempt_id != attempt.id:
+        raise _stale()
+    job.lease_expires_at = now(session) + service.settings.lease_s
+    return attempt, job
+
+
+def current_job(session: Session, key: AttemptKey) -> JobRow:
+    job = session.get_one(JobRow, _authenticate(session, key).job_id)
+    if job.attempt_id != key.attempt_id:
+        raise _stale()
+    return job
+
+
+def require_current(service: Service, key: AttemptKey) -> None:
+    with service.database.read() as session:
+        current_job(session, key)
+
+
+def _renew_lease(service: Service, session: Session, key: AttemptKey, **changes: object) -> Any:
+    """As `hold_attempt`, in one statement: each running build comes here up to twice a second."""
+    values = {"key_id": key.attempt_id, "key_sha256": token_sha256(key.token), **changes}
+    values["lease_expires_at"] = now(session) + service.settings.lease_s
+    job = session.connection().execute(_UPDATE_HELD_JOB, values).one_or_none()
+    if job is None:
+        raise _stale()
+    return job
+
+
+def heartbeat(service: Service, key: AttemptKey, beat: Heartbeat) -> HeartbeatReply:
+    with service.database.write() as session:
+        job = _renew_lease(service, session, key, phase=beat.phase)
+    return HeartbeatReply(cancel=job.cancel_requested, timeout_s=job.timeout_s or service.settings.default_timeout_s)
+
+
+def append_log(service: Service, key: AttemptKey, offset: int, text: bytes) -> LogPosition:
+    if offset + len(text) > service.settings.max_log_bytes:
+        raise limit_exceeded("The log", "max_log_bytes", service.settings.max_log_bytes)
+    with service.database.write() as session:
+        log_id = _renew_lease(service, session, key).log_id
+        return LogPosition(size_bytes=service.logs.append(session, log_id, offset, text))
+
+
+def find_input(service: Service, key: AttemptKey, sha256: str) -> StoredFile:
+    """A worker may read the files of the build that it holds, and no others."""
+    with service.database.read() as session:
+        job = current_job(session, key)
+        assert job.model is not None and job.target is not None
+        files: list[ModelFileRow | JobFileRow] = [*job.model.files, *job.files]
+        files += session.scalars(select(JobFileRow).filter_by(job_id=job.source_job_id, role="engine"))
+        for blob in (job.model.onnx, job.target.timing_cache, *(file.blob for file in files)):
+            if blob and blob.sha256 == sha256:
+                return stored_file(blob)
+    raise not_found("input", sha256, "Ask only for the files that the assignment lists.")
+
+
+def store_output(
+    service: Service, key: AttemptKey, role: OutputRole, content: Iterable[bytes], sha256: str
+) -> StoredFile:
+    with service.blobs.stage(content, sha256) as staged, service.transaction() as session:
+        _, job = hold_attempt(service, session, key)
+        drop_outputs(session, job, (role,))
+        session.flush()
+        staged.adopt(session)
+        job.files.append(JobFileRow(role=role, sha256=staged.sha256))
+    return StoredFile(sha256=staged.sha256, size_bytes=staged.size_bytes)
+
+
+def finish(service: Service, key: AttemptKey, report: AttemptReport) -> None:
+    with service.database.read() as session:
+        attempt = _authenticate(session, key)
+        log_size_bytes = session.get_one(LogRow, attempt.log_id).size_bytes
+    if attempt.outcome == report.outcome:  # the answer to this same report was lost
+        return
+    if attempt.outcome is not None:
+        raise _stale()
+    with ExitStack() as stack:
+        has_result = report.outcome in ("succeeded", "failed")
+        reuses = report.reused_engine and report.outcome == "succeeded"
+        reading = read_own_log(service, attempt.job_id, attempt.log_id, succeeded=report.outcome == "succeeded")
+        records = stack.enter_context(reading) if has_result and not reuses else iter(())
+        session = stack.enter_context(service.transaction())
+        attempt, job = hold_attempt(service, session, key)
+        if not has_result or job.cancel_requested:
+            take_back(session, job, report.outcome)
+        elif reuses:
+            _finish_check(session, job, attempt, report)
+        else:
+            _require_whole_result(job, report, log_size_bytes)
+            close_attempt(session, job, attempt, report.outcome)
+            job.report = report.model_dump(mode="json")
+            job.build_time_s = now(session) - attempt.started_at
+            error = store_outcome(session, job, records)
+            move_job(session, job, report.outcome, error.code if error else "built", error)
+    service.dispatcher.wake()
+
+
+def _finish_check(session: Session, job: JobRow, attempt: AttemptRow, report: AttemptReport) -> None:
+    """Ends a job whose worker only checked a stored engine. If that was deleted meanwhile, it is built after all."""
+    source = lock_job(session, job.source_job_id) if job.source_job_id else None
+    if source is None or report.engine is None:
+        take_back(session, job, "released")
+        return
+    close_attempt(session, job, attempt, "succeeded")
+    report.timing_cache = AttemptReport.model_validate(source.report).timing_cache
+    job.report = report.model_dump(mode="json")
+    copy_result(session, source, job)
+    for layer in session.scalars(select(LayerRow).filter_by(job_id=job.id)) if report.layer_times_ms else ():
+        layer.document = layer.document | {"profile_time_ms": report.layer_times_ms.get(layer.name)}
+    for build in requesters(session, job):
+        build.cached = True
+    move_job(session, job, "succeeded", "checked the stored engine")
+
+
+def _require_whole_result(job: JobRow, report: AttemptReport, log_size_bytes: int) -> None:
+    if report.outcome == "failed":
+        missing = "its error" if report.error is None else None
+    elif report.engine is None or not any(file.role == "engine" for file in job.files):
+        missing = "the engine"
+    else:
+        missing = "part of the log" if report.log_size_bytes != log_size_bytes else None
+    if missing:
+        raise ServiceError("result-incomplete", f"The report lacks {missing}.", "Send that first.", status=409)

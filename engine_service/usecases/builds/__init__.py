@@ -1,0 +1,1 @@
+"""Requests for engines: planning, preflight, the cache, and changes of state."""

@@ -1,0 +1,87 @@
+"""Works out what a request asks for: the model, the options in full, and the target."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sqlalchemy.orm import Session
+
+from engine_service.errors import Evidence, Finding, ServiceError
+from engine_service.options.build_options import BuildOptions, merge_options, validate_options
+from engine_service.options.command_line import split_command_line
+from engine_service.options.routing import choose_target
+from engine_service.options.targets import Target
+from engine_service.options.trtexec import parse_flags
+from engine_service.options.trtexec_flags import UPLOADED_FILES
+from engine_service.usecases.core.service import Service
+from engine_service.usecases.fleet.read import known_targets, online_workers_by_target
+from engine_service.usecases.models.read import find_model, model_view
+from engine_service.wire.models import Model
+from engine_service.wire.requests import BuildRequest
+
+
+@dataclass
+class Plan:
+    model: Model
+    options: BuildOptions
+    target: Target
+    findings: list[Finding]
+    repairable: bool = False
+
+
+def plan_build(service: Service, request: BuildRequest) -> Plan:
+    options, notes = read_options(request.options, request.trtexec)
+    with service.database.read() as session:
+        model = model_view(find_model(session, request.model))
+        target = _choose_target(service, session, request, options)
+    for changes, message in _adjustments(options, target):
+        options = validate_options(options.non_defaults() | changes)
+        notes.append(Finding("flag-adjusted", "info", message, "Check that this is what you meant."))
+    return Plan(model, options, target, notes)
+
+
+def route_request(service: Service, request: BuildRequest) -> Target:
+    """Returns the request's target, with every refusal that needs no model."""
+    options, _ = read_options(request.options, request.trtexec)
+    with service.database.read() as session:
+        return _choose_target(service, session, request, options)
+
+
+def _choose_target(service: Service, session: Session, request: BuildRequest, options: BuildOptions) -> Target:
+    return choose_target(known_targets(session), online_workers_by_target(service, session), request.target, options)
+
+
+def _adjustments(options: BuildOptions, target: Target) -> Iterator[tuple[dict[str, object], str]]:
+    if options.dla_core is not None and not {"fp16", "int8"} & set(options.precision):
+        precision = ["fp16", *options.precision]
+        yield {"precision": precision}, "DLA computes only in FP16 or INT8, so FP16 is turned on, as trtexec does."
+    if options.timing_cache and target.builder == "tensorrt-rtx":
+        yield {"timing_cache": None}, "TensorRT-RTX times no tactics, so the timing cache is neither read nor written."
+
+
+def read_options(typed: BuildOptions, trtexec: str) -> tuple[BuildOptions, list[Finding]]:
+    """A path in the flags is never opened here: the client uploads the file and passes its hash as an option."""
+    flags = parse_flags(split_command_line(trtexec))
+    if flags.arguments:
+        raise ServiceError(
+            "invalid-options",
+            f"{flags.arguments[0]!r} is not a flag.",
+            "Join each value to its flag with '=', as in --workspace=2G.",
+        )
+    unused = []
+    for flag, path in flags.files.items():
+        option = UPLOADED_FILES.get(flag)
+        if option and getattr(typed, option):
+            continue
+        if option and flag != "timingCacheFile":
+            raise ServiceError(
+                "invalid-options",
+                f"--{flag} names {path}, a file on your machine, which the server cannot read.",
+                f"Use the CLI, or upload it to /api/v1/files and pass its sha256 as options.{option}.",
+            )
+        unused.append(Evidence(f"{path} is a path on your machine", subject=f"--{flag}"))
+    if unused:
+        message = (
+            f"The server does not open paths, so these have no effect: {', '.join(str(e.subject) for e in unused)}."
+        )
+        flags.notes.append(Finding("flag-ignored", "info", message, "The CLI reads and writes those files.", unused))
+    return merge_options(typed, flags.options), flags.notes

@@ -1,0 +1,119 @@
+"""Runs preflight for a plan, once for each distinct question."""
+
+import hashlib
+import json
+import tempfile
+import threading
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from engine_service.errors import Evidence, Finding, Problem, ServiceError
+from engine_service.graph.contracts import PREFLIGHT_VERSION, Preflight, PreflightRequest
+from engine_service.options.reproduce import trtexec_line
+from engine_service.store.database import upsert
+from engine_service.store.tables import ModelRow, PreflightRow
+from engine_service.usecases.builds.plan import Plan, plan_build
+from engine_service.usecases.core.inspection import inspect_model
+from engine_service.usecases.core.service import Service
+from engine_service.usecases.models.files import get_file
+from engine_service.usecases.models.read import find_model
+from engine_service.wire.builds import Check
+from engine_service.wire.common import file_stem
+from engine_service.wire.requests import BuildRequest
+
+_RELEASE = version("engine-service")
+_MOST_BLOCKERS_SPELLED_OUT = 50
+_turns: WeakValueDictionary[str, threading.Semaphore] = WeakValueDictionary()
+_turns_lock = threading.Lock()
+
+
+def check_build(service: Service, request: BuildRequest) -> Check:
+    plan = with_preflight(service, plan_build(service, request))
+    line = trtexec_line(plan.options, plan.target, f"{file_stem(plan.model.name)}.onnx", prepared=False)
+    return Check(
+        error=blocking_problem(plan.findings),
+        findings=plan.findings,
+        options=plan.options,
+        target=plan.target,
+        trtexec=line,
+    )
+
+
+def cleared_plan(service: Service, request: BuildRequest) -> Plan:
+    """Raises if there are blockers, unless the request overrides them; then they stay on the build as warnings."""
+    plan = with_preflight(service, plan_build(service, request))
+    # An axis range that matches nothing would be dropped, so no override applies to it.
+    drops_an_option = plan.options.dims or any(finding.code == "unknown-axis" for finding in plan.findings)
+    if (problem := blocking_problem(plan.findings)) and (request.preflight or drops_an_option):
+        raise ServiceError.of(problem)
+    findings = [replace(item, severity="warning") if item.severity == "error" else item for item in plan.findings]
+    return replace(plan, findings=findings)
+
+
+def blocking_problem(findings: list[Finding]) -> Problem | None:
+    blockers = [finding for finding in findings if finding.severity == "error"]
+    if len(blockers) < 2:
+        return next((Problem(only.code, only.message, only.hint, only.evidence) for only in blockers), None)
+    shown = list(enumerate(blockers[:_MOST_BLOCKERS_SPELLED_OUT], 1))
+    codes = {blocker.code for blocker in blockers}
+    return Problem(
+        codes.pop() if len(codes) == 1 else "preflight-blocked",
+        "\n".join([f"{len(blockers)} things block this build:", *(f"{number}. {b.message}" for number, b in shown)]),
+        "\n".join(f"{number}. {blocker.hint}" for number, blocker in shown),
+        [item for blocker in blockers for item in blocker.evidence or [Evidence(blocker.message)]],
+    )
+
+
+def with_preflight(service: Service, plan: Plan) -> Plan:
+    question = [plan.options.non_defaults(), plan.target.model_dump(mode="json"), PREFLIGHT_VERSION, _RELEASE]
+    key = {"model_id": plan.model.id, "question_sha256": hashlib.sha256(json.dumps(question).encode()).hexdigest()}
+    with _turn_for(key["model_id"] + key["question_sha256"]):  # identical requests wait for one answer
+        return _answer(service, plan, key)
+
+
+def _turn_for(question: str) -> threading.Semaphore:
+    with _turns_lock:
+        return _turns.setdefault(question, threading.Semaphore())
+
+
+def _answer(service: Service, plan: Plan, key: dict[str, str]) -> Plan:
+    with service.database.read() as session:
+        known = session.get(PreflightRow, key)
+    if known:
+        result = Preflight.model_validate(known.result)
+    else:
+        try:
+            result = _run(service, plan)
+        except ServiceError as error:
+            if error.problem.code not in ("inspection-crashed", "limit-exceeded") or plan.options.dims:
+                raise
+            skipped = Finding("preflight-skipped", "warning", error.problem.message, "The builder will decide.")
+            return replace(plan, findings=[*plan.findings, skipped], repairable=plan.options.repair)
+        if result.is_complete:  # a check may have been skipped for a reason that passes, such as lack of memory
+            _remember(service, key, result)
+    return replace(plan, options=result.options, findings=plan.findings + result.findings, repairable=result.repairable)
+
+
+def _remember(service: Service, key: dict[str, str], result: Preflight) -> None:
+    with service.database.write() as session:
+        if session.get(ModelRow, key["model_id"], with_for_update={"key_share": True, "read": True}):
+            row = upsert(session, PreflightRow).values(result=result.model_dump(mode="json"), **key)
+            session.execute(row.on_conflict_do_nothing())
+
+
+def _run(service: Service, plan: Plan) -> Preflight:
+    with service.database.read() as session:
+        outline_sha256 = find_model(session, plan.model.id).outline_sha256
+    with tempfile.TemporaryDirectory(dir=service.scratch_dir) as folder:
+        request = PreflightRequest(
+            outline_path=service.blobs.save_to(outline_sha256, Path(folder, "outline")),
+            file_sizes_bytes={location: file.size_bytes for location, file in plan.model.files.items()},
+            options=plan.options,
+            target=plan.target,
+        )
+        if plan.options.samples:
+            samples = get_file(service, plan.options.samples)
+            request.samples_path = service.blobs.save_to(samples.sha256, Path(folder, "samples"))
+        return inspect_model(service, request, Preflight)

@@ -1,0 +1,178 @@
+"""Finds builds, and presents them."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from statistics import median
+from typing import Any, get_args
+
+from sqlalchemy import ColumnElement, Select, and_, bindparam, func, or_, select
+from sqlalchemy.orm import Session, joinedload, selectinload
+
+from engine_service.options.build_options import BuildOptions
+from engine_service.options.reproduce import trtexec_line
+from engine_service.options.targets import Target
+from engine_service.store.tables import BuildRow, Document, JobRow, LabelRow
+from engine_service.usecases.core.rows import as_time, find_build, read_cursor, stored_file
+from engine_service.usecases.core.service import Service
+from engine_service.usecases.fleet.read import online_workers_by_target
+from engine_service.wire.builds import Build, EngineFile
+from engine_service.wire.common import Page, file_stem
+from engine_service.wire.names import ACTIVE_STATES
+from engine_service.wire.requests import BuildFilter
+from engine_service.wire.work import OutputRole
+
+# Made once, since making the statement takes longer than running it.
+_BUILD_WITH_JOB = (
+    select(BuildRow)
+    .filter_by(id=bindparam("id"))
+    .options(
+        joinedload(BuildRow.events),
+        joinedload(BuildRow.job).options(joinedload(JobRow.model), joinedload(JobRow.target)),
+    )
+)
+
+
+def get_build(service: Service, build_id: str) -> Build:
+    with service.database.read() as session:
+        build = session.scalars(_BUILD_WITH_JOB, {"id": build_id}).unique().one_or_none()
+        return build_views(service, session, [build or find_build(session, build_id)])[0]
+
+
+def loaded_builds() -> Select[Any]:
+    """Selects builds with all that `build_views` reads."""
+    job = joinedload(BuildRow.job)
+    return select(BuildRow).options(
+        selectinload(BuildRow.labels),
+        selectinload(BuildRow.events),
+        *(job.selectinload(part) for part in (JobRow.files, JobRow.attempts, JobRow.model, JobRow.target)),
+    )
+
+
+def list_builds(service: Service, wanted: BuildFilter, cursor: str | None, limit: int) -> Page[Build]:
+    """Newest first."""
+    query = loaded_builds()
+    if cursor:
+        query = query.where(BuildRow.serial < read_cursor(cursor))
+    with service.database.read() as session:
+        rows = session.scalars(
+            query.where(*_conditions(wanted)).order_by(BuildRow.serial.desc()).limit(limit + 1)
+        ).all()
+        next_cursor = str(rows[limit - 1].serial) if rows[limit:] else None
+        return Page(items=build_views(service, session, rows[:limit]), next=next_cursor)
+
+
+def _conditions(wanted: BuildFilter) -> Iterator[ColumnElement[bool]]:
+    if wanted.state:
+        yield BuildRow.state == wanted.state
+    if wanted.name:
+        yield BuildRow.name == wanted.name
+    if wanted.model:
+        yield BuildRow.job_id.in_(select(JobRow.id).filter_by(model_id=wanted.model))
+    if wanted.target:
+        yield BuildRow.job.has(target_id=wanted.target)
+    if wanted.search:
+        in_labels = _has_label(LabelRow.value.icontains(wanted.search, autoescape=True))
+        yield or_(BuildRow.name.icontains(wanted.search, autoescape=True), in_labels, BuildRow.id == wanted.search)
+    for label in wanted.label:
+        key, equals, value = label.partition("=")
+        yield _has_label(LabelRow.key == key, LabelRow.value == value) if equals else BuildRow.labels.any(key=key)
+
+
+def _has_label(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:
+    """Starts from the labels, since one value, such as a commit, marks few builds."""
+    return BuildRow.serial.in_(select(LabelRow.build_serial).where(*conditions))
+
+
+def build_views(service: Service, session: Session, builds: Sequence[BuildRow]) -> list[Build]:
+    any_queued = any(build.state == "queued" for build in builds)
+    online_targets = online_workers_by_target(service, session) if any_queued else ()
+    return [_build_view(session, build, online_targets) for build in builds]
+
+
+def _build_view(session: Session, build: BuildRow, online_targets: Collection[str]) -> Build:
+    job = build.job
+    has_result = build.follows_its_job and job.finished_at is not None
+    report = (job.report if has_result else None) or {}
+    outputs = {f.role: stored_file(f.blob) for f in job.files if has_result and f.role in get_args(OutputRole)}
+    options = target = engine = waiting = None
+    headline = (job.headline if has_result else None) or {}
+    trtexec = headline.get("command_line")
+    model_name = build.model_name or ""
+    if job.model and job.target:
+        options, target = BuildOptions.model_validate(job.options), Target.model_validate(job.target.spec)
+        trtexec = trtexec_line(options, target, f"{file_stem(model_name)}.onnx", prepared="prepared-model" in outputs)
+        if stored := outputs.pop("engine", None):
+            precision = re.sub(r"\W+", "-", options.precision_label).strip("-")
+            filename = f"{file_stem(build.name)}.{precision}.{target.builder}-{target.version}.engine"
+            engine = EngineFile(**stored.model_dump(), filename=filename)
+        if build.state == "queued" and target.id not in online_targets:
+            last_seen = as_time(job.target.last_seen_at).isoformat(timespec="seconds")
+            waiting = f"No worker for {target.title} is online; one was last seen at {last_seen}."
+    return Build.model_validate(
+        {
+            "id": build.id,
+            "name": build.name,
+            "labels": {label.key: label.value for label in build.labels},
+            "state": build.state,
+            "cached": build.cached,
+            "shared": build.shared,
+            "pinned": build.pinned,
+            "submitted_by": build.submitted_by,
+            "imported": job.model is None,
+            "model": job.model_id and {"id": job.model_id, "name": model_name},
+            "options": options,
+            "target": target,
+            "tensorrt_version": target.version if target else headline.get("tensorrt_version"),
+            "device": target.gpu if target else headline.get("device"),
+            "trtexec": trtexec,
+            "priority": build.priority,
+            "timeout_s": build.timeout_s,
+            "phase": job.phase if build.state == "running" else None,
+            "waiting": waiting,
+            "queue_position": queue_position(session, job) if build.state == "queued" else None,
+            "estimated_build_time_s": estimated_build_time_s(session, job) if build.state in ACTIVE_STATES else None,
+            "latency_ms": (report.get("measurement") or {}).get("median_ms", headline.get("latency_ms")),
+            "error": job.error if has_result else build.error,
+            "findings": [*build.findings, *report.get("findings", []), *headline.get("findings", [])],
+            "repairs": report.get("repairs", []),
+            "accuracy": report.get("accuracy"),
+            "measurement": report.get("measurement"),
+            "timing_cache": _timing_cache_use(report, headline, target),
+            "engine": engine,
+            "files": outputs,
+            "layer_count": job.layer_count if has_result else 0,
+            "created_at": build.created_at,
+            "finished_at": build.finished_at,
+            "build_time_s": job.build_time_s if has_result else None,
+            "attempts": [
+                each for each in job.attempts if not build.cached or (each.finished_at or 0) > build.created_at
+            ],
+            "events": build.events,
+        },
+        from_attributes=True,
+    )
+
+
+def _timing_cache_use(report: Document, headline: Document, target: Target | None) -> Document | None:
+    if not (target and report.get("timing_cache")):
+        return None
+    hits = headline["cache_hits"] or (0 if target.version_numbers >= (10,) else None)
+    return {**report["timing_cache"], "hits": hits, "tactics_timed": headline["tactics_timed"]}
+
+
+_BUILDS_CONSULTED = 5
+
+
+def queue_position(session: Session, job: JobRow) -> int:
+    """1 is next, among the work for the same target."""
+    is_ahead = or_(JobRow.priority > job.priority, and_(JobRow.priority == job.priority, JobRow.id < job.id))
+    ahead = select(func.count()).where(JobRow.state == "queued", JobRow.target_id == job.target_id, is_ahead)
+    return (session.scalar(ahead) or 0) + 1
+
+
+def estimated_build_time_s(session: Session, job: JobRow) -> float | None:
+    earlier = select(JobRow.build_time_s).filter_by(model_id=job.model_id, target_id=job.target_id, state="succeeded")
+    times_s = [
+        time_s for time_s in session.scalars(earlier.order_by(JobRow.id.desc()).limit(_BUILDS_CONSULTED)) if time_s
+    ]
+    return median(times_s) if times_s else None

@@ -1,0 +1,117 @@
+"""Finds a stored engine that a request can have, and gives the request that result under its own checks."""
+
+from dataclasses import dataclass
+
+from sqlalchemy import bindparam, insert, literal, select
+from sqlalchemy.orm import Session, selectinload
+
+from engine_service.errors import Finding, Problem
+from engine_service.graph.accuracy.threshold import CHECK_IS_OFF, VERDICT_CODES, apply_threshold
+from engine_service.graph.contracts import EDIT_CODES, REWRITE_VERSION
+from engine_service.options.build_options import FILE_OPTIONS, BuildOptions
+from engine_service.store.tables import Base, BlobRow, JobFileRow, JobRow
+from engine_service.wire.work import MEASURING_IS_OFF, AttemptReport
+
+_JOBS_CONSIDERED = 50
+_STORED = (
+    select(JobRow)
+    .filter_by(cache_key=bindparam("key"), state="succeeded")
+    .where(~JobRow.files.any(JobFileRow.blob.has(BlobRow.damaged)))
+    .order_by(JobRow.id.desc())
+    .limit(_JOBS_CONSIDERED)
+    .options(selectinload(JobRow.files))
+)
+# A user's timing cache shapes the engine, but changes with every build. The cache that a build wrote leads to that
+# build's engine again, so it counts as the same.
+_STORED_WITH_TIMING_CACHE = _STORED.where(JobRow.files.any(sha256=bindparam("timing_cache")))
+_STORED_WITHOUT_TIMING_CACHE = _STORED.where(~JobRow.files.any(role="timing_cache"))
+
+
+@dataclass
+class Stored:
+    job: JobRow
+    is_checked: bool
+    """It has had every check that the request asks for, so no worker is needed."""
+    is_identical: bool
+    """It was made for this very model, target and options, so the request can share its record."""
+
+
+def find_stored(session: Session, wanted: JobRow) -> Stored | None:
+    """Returns the stored result that fits the job best, among those that have the newest engine."""
+    options = BuildOptions.model_validate(wanted.options)
+    query = _STORED_WITH_TIMING_CACHE if options.timing_cache else _STORED_WITHOUT_TIMING_CACHE
+    found: list[Stored] = []
+    for job in session.scalars(query, {"key": wanted.cache_key, "timing_cache": options.timing_cache}):
+        report = AttemptReport.model_validate(job.report)
+        if (
+            _may_reuse(job, report, options)
+            and engine_file(job).sha256 == engine_file(found[0].job if found else job).sha256
+        ):
+            is_checked = _has_had_checks(BuildOptions.model_validate(job.options), report, options)
+            found.append(Stored(job, is_checked, is_checked and _request_of(job) == _request_of(wanted)))
+            if found[-1].is_identical:
+                break
+    return max(found, key=lambda stored: (stored.is_identical, stored.is_checked), default=None)
+
+
+def engine_file(job: JobRow) -> JobFileRow:
+    return next(file for file in job.files if file.role == "engine")
+
+
+def _request_of(job: JobRow) -> object:
+    return job.model_id, job.target_id, (job.options or {}) | {"timing_cache": None}
+
+
+def _may_reuse(job: JobRow, report: AttemptReport, options: BuildOptions) -> bool:
+    was_rewritten = any(file.role == "prepared-model" for file in job.files) or any(
+        finding.code == "fp16-kept-in-fp32" for finding in report.findings
+    )
+    if was_rewritten and report.rewrite_version != REWRITE_VERSION:
+        return False
+    return options.repair or all(repair.code in EDIT_CODES for repair in report.repairs)
+
+
+def _has_had_checks(had: BuildOptions, report: AttemptReport, wanted: BuildOptions) -> bool:
+    if wanted.measure and report.engine and MEASURING_IS_OFF in report.engine.check:
+        return False
+    if not wanted.check_accuracy:
+        return True
+    if wanted.samples:
+        return had.samples == wanted.samples and report.checked_samples
+    checks = (report.accuracy, report.measurement.accuracy if report.measurement else None)
+    return not any(check and (check.reason == CHECK_IS_OFF or check.inputs == "samples") for check in checks)
+
+
+def copy_result(session: Session, source: JobRow, job: JobRow) -> None:
+    """Gives the job the source's engine, other files, log and layers. The caller holds the locks of both."""
+    own_roles = {*FILE_OPTIONS, *(file.role for file in job.files)}
+    job.files += [JobFileRow(role=file.role, sha256=file.sha256) for file in source.files if file.role not in own_roles]
+    job.log_id, job.run, job.headline = source.log_id, source.run, source.headline
+    job.layer_count, job.build_time_s = source.layer_count, source.build_time_s
+    session.flush()
+    for table in (Base.metadata.tables[name] for name in ("layers", "candidates", "tactic_uses")):
+        columns = [column for column in table.columns if column.name not in ("id", "job_id")]
+        rows = select(literal(job.id), *columns).where(table.c.job_id == source.id).order_by(*table.primary_key)
+        session.execute(insert(table).from_select(["job_id", *columns], rows))
+
+
+def judge_again(source: JobRow, job: JobRow) -> Problem | None:
+    """Gives the job the source's report, judged by the job's own threshold. Returns the error, if it misses that."""
+    report, options = AttemptReport.model_validate(source.report), BuildOptions.model_validate(job.options)
+    report.findings = [finding for finding in report.findings if finding.code not in VERDICT_CODES]
+    report.checked_samples &= options.check_accuracy and options.samples == (source.options or {}).get("samples")
+    verdicts: list[Finding] = []
+    if report.accuracy:
+        report.accuracy, verdicts = apply_threshold(report.accuracy, options)
+    if report.measurement and report.engine:
+        report.measurement.accuracy, of_engine = apply_threshold(report.measurement.accuracy, options)
+        report.engine.check = report.measurement.engine_check
+        verdicts += of_engine
+    report.findings += [finding for finding in verdicts if finding.severity != "error"]
+    fatal = (
+        Problem(each.code, each.message, each.hint, each.evidence) for each in verdicts if each.severity == "error"
+    )
+    report.error = next(fatal, None)
+    report.outcome = "failed" if report.error else "succeeded"
+    job.report = report.model_dump(mode="json")
+    return report.error

@@ -1,0 +1,177 @@
+"""Accepts a build: from the cache, by joining identical work, or as new work."""
+
+import secrets
+from dataclasses import asdict, dataclass
+
+from sqlalchemy import bindparam, func, select
+from sqlalchemy.orm import Session
+
+from engine_service.errors import ServiceError
+from engine_service.options.build_options import FILE_OPTIONS
+from engine_service.settings import limit_exceeded
+from engine_service.store.database import now
+from engine_service.store.tables import BuildRow, JobFileRow, JobRow, LabelRow, ModelRow, TokenRow
+from engine_service.usecases.builds.cache_key import cache_key, digest, graph_id
+from engine_service.usecases.builds.pins import read_pins
+from engine_service.usecases.builds.plan import Plan
+from engine_service.usecases.builds.preflight import cleared_plan
+from engine_service.usecases.builds.read import get_build
+from engine_service.usecases.builds.reuse import copy_result, find_stored, judge_again
+from engine_service.usecases.builds.transitions import change_state, follow_requesters, move_job
+from engine_service.usecases.core import metrics
+from engine_service.usecases.core.rows import find_build, lock_job
+from engine_service.usecases.core.service import Service
+from engine_service.usecases.models.files import hold_file
+from engine_service.usecases.models.read import find_model
+from engine_service.wire.builds import Build
+from engine_service.wire.names import ACTIVE_STATES
+from engine_service.wire.requests import BuildRequest
+
+_ACCEPTANCES = {"cached": "from the cache", "shared": "joined identical work", "new": "accepted"}
+_IN_FLIGHT = select(JobRow).filter_by(open_key=bindparam("open_key")).with_for_update()
+
+
+@dataclass(frozen=True)
+class Requester:
+    name: str | None = None
+    """The token's name; None under open access."""
+    idempotency_key: str | None = None
+
+    def new_id(self) -> str:
+        """Returns an id for what is being created. A repeat gets the same one, and so finds the first result."""
+        return digest([self.name, self.idempotency_key])[:12] if self.idempotency_key else secrets.token_hex(6)
+
+
+def key_reused() -> ServiceError:
+    message = "This Idempotency-Key was already used for another request."
+    return ServiceError("idempotency-key-reused", message, "Use a new key for each request, and keep it for repeats.")
+
+
+def submit_build(service: Service, request: BuildRequest, requester: Requester) -> Build:
+    settings, build_id = service.settings, requester.new_id()
+    with service.database.read() as session:
+        is_repeat = requester.idempotency_key and _was_accepted(session, build_id, request)
+    if is_repeat:
+        return get_build(service, build_id)
+    timeout_s = request.timeout_s or min(settings.default_timeout_s, settings.max_timeout_s)
+    if timeout_s > settings.max_timeout_s:
+        raise limit_exceeded("timeout_s", "max_timeout_s", settings.max_timeout_s, status=422)
+    plan = cleared_plan(service, request)
+    with service.transaction() as session:
+        # The lock on the model keeps it from being removed, and makes identical requests take turns.
+        model = session.get(ModelRow, plan.model.id, with_for_update={"key_share": True})
+        (model := model or find_model(session, plan.model.id)).touched_at = now(session)
+        if not (requester.idempotency_key and _was_accepted(session, build_id, request)):
+            job, source = _job_for(session, model, plan, use_cache=request.cache)
+            if source != "cached":
+                _require_room_in_queue(service, session, requester.name)
+            build = new_build(session, job, request.name or plan.model.name, request.labels, build_id)
+            build.request, build.model_name = request.as_given(), plan.model.name
+            build.priority, build.timeout_s, build.submitted_by = request.priority, timeout_s, requester.name
+            build.findings = [asdict(finding) for finding in plan.findings]
+            build.cached, build.shared = source == "cached", source == "shared"
+            change_state(session, build, job.state, _ACCEPTANCES[source])
+            if not build.cached:
+                follow_requesters(session, job)
+            metrics.requests.labels(plan.target.id, source).inc()
+    if not (accepted := get_build(service, build_id)).has_ended:
+        service.dispatcher.wake()
+    return accepted
+
+
+def is_cached(service: Service, request: BuildRequest) -> bool:
+    """Returns whether the request would be answered with no worker. It raises what submitting it would."""
+    plan = cleared_plan(service, request)
+    with service.database.read() as session:
+        stored = find_stored(session, _describe_job(find_model(session, plan.model.id), plan))
+        return request.cache and stored is not None and stored.is_checked
+
+
+def _was_accepted(session: Session, build_id: str, request: BuildRequest) -> bool:
+    earlier = session.execute(select(BuildRow.request).filter_by(id=build_id)).one_or_none()
+    if earlier and earlier.request != request.as_given():
+        raise key_reused()
+    return earlier is not None
+
+
+def _job_for(session: Session, model: ModelRow, plan: Plan, *, use_cache: bool) -> tuple[JobRow, str]:
+    """Returns the job that serves the request, and whether that is `cached`, `shared` or `new`."""
+    job = _describe_job(model, plan)
+    if not use_cache:
+        return _add_job(session, job, plan), "new"
+    # Work in flight is looked for first: if it ends meanwhile, the second query sees its result.
+    open_key = digest([job.cache_key, job.model_id, job.target_id, job.options])
+    in_flight = session.scalar(_IN_FLIGHT, {"open_key": open_key})
+    stored = find_stored(session, job)
+    if stored and stored.is_checked and lock_job(session, stored.job.id):
+        if stored.is_identical:
+            return stored.job, "cached"
+        error = judge_again(stored.job, _add_job(session, job, plan))
+        copy_result(session, stored.job, job)
+        move_job(session, job, "failed" if error else "succeeded", _ACCEPTANCES["cached"], error)
+        return job, "cached"
+    if in_flight:
+        return in_flight, "shared"
+    job.open_key = open_key
+    return _add_job(session, job, plan), "new"
+
+
+def _require_room_in_queue(service: Service, session: Session, submitted_by: str | None) -> None:
+    if submitted_by:  # one token's submissions take turns, so that they cannot pass the limit together
+        session.get(TokenRow, submitted_by, with_for_update=True)
+    queued = select(func.count()).select_from(BuildRow).filter_by(state="queued", submitted_by=submitted_by)
+    if (session.scalar(queued) or 0) >= service.settings.max_queued_builds:
+        raise limit_exceeded(
+            "Your queue of builds", "max_queued_builds", service.settings.max_queued_builds, status=429
+        )
+
+
+def retry_build(service: Service, build_id: str, requester: Requester) -> Build:
+    """Sends the request again, to the same target. The result is a new build, since each one ends only once."""
+    with service.database.read() as session:
+        build = find_build(session, build_id)
+        if build.request is None:
+            raise ServiceError("wrong-state", "An imported log has no model to build.", "Upload the model.", status=409)
+        if build.state in ACTIVE_STATES:
+            raise ServiceError("wrong-state", f"The build is {build.state}.", "Wait for it, or cancel it.", status=409)
+        request = BuildRequest.model_validate(build.request | {"target": build.job.target_id, "name": build.name})
+    return submit_build(service, request, requester)
+
+
+def new_build(session: Session, job: JobRow, name: str, labels: dict[str, str], build_id: str = "") -> BuildRow:
+    build = BuildRow(
+        id=build_id or Requester().new_id(),
+        job=job,
+        name=name,
+        state=job.state,
+        created_at=now(session),
+        labels=[LabelRow(key=key, value=value) for key, value in labels.items()],
+        events=[],
+    )
+    session.add(build)
+    return build
+
+
+def _describe_job(model: ModelRow, plan: Plan) -> JobRow:
+    options = plan.options.non_defaults()
+    return JobRow(
+        state="queued",
+        cache_key=cache_key(graph_id(model), options, plan.target),
+        model_id=model.id,
+        target_id=plan.target.id,
+        options=options,
+        repairable=plan.repairable,
+    )
+
+
+def _add_job(session: Session, job: JobRow, plan: Plan) -> JobRow:
+    if plan.options.pin_tactics:
+        job.pins = [pin.model_dump() for pin in read_pins(session, plan.options.pin_tactics)]
+    job.created_at = now(session)
+    job.files = [
+        JobFileRow(role=option, sha256=hold_file(session, sha256).sha256)
+        for option in FILE_OPTIONS
+        if (sha256 := getattr(plan.options, option))
+    ]
+    session.add(job)
+    return job

@@ -1,0 +1,63 @@
+"""Cancels, pins and deletes builds."""
+
+from sqlalchemy import exists, select
+from sqlalchemy.orm import Session
+
+from engine_service.errors import ServiceError
+from engine_service.store.tables import BuildRow, JobRow, LogRow
+from engine_service.usecases.builds.read import get_build
+from engine_service.usecases.builds.transitions import change_state, follow_requesters
+from engine_service.usecases.core.rows import lock_build
+from engine_service.usecases.core.service import Service, release_blob
+from engine_service.wire.builds import Build
+from engine_service.wire.names import ACTIVE_STATES
+
+
+def cancel_build(service: Service, build_id: str) -> Build:
+    with service.transaction() as session:
+        build = lock_build(session, build_id)
+        if build.state in ACTIVE_STATES:
+            change_state(session, build, "cancelled", "cancelled on request")
+            follow_requesters(session, build.job)
+        elif build.state != "cancelled":
+            message = f"The build has already ended: it is {build.state}."
+            raise ServiceError("wrong-state", message, "Delete it if you do not want its result.", status=409)
+    return get_build(service, build_id)
+
+
+def delete_build(service: Service, build_id: str) -> None:
+    with service.transaction() as session:
+        build = lock_build(session, build_id)
+        if build.state in ACTIVE_STATES:
+            raise ServiceError("wrong-state", f"The build is {build.state}.", "Cancel it first.", status=409)
+        if build.pinned:
+            raise ServiceError("wrong-state", "The build is pinned.", "Unpin it first.", status=409)
+        remove_build(session, build)
+
+
+def set_pinned(service: Service, build_id: str, *, pinned: bool) -> Build:
+    with service.transaction() as session:
+        lock_build(session, build_id).pinned = pinned
+    return get_build(service, build_id)
+
+
+def remove_build(session: Session, build: BuildRow) -> None:
+    """The engine, logs and layers go with the last build that refers to them."""
+    job = build.job
+    session.delete(build)
+    session.flush()
+    if not session.scalar(select(exists().where(BuildRow.job_id == job.id))):
+        remove_job(session, job)
+
+
+def remove_job(session: Session, job: JobRow) -> None:
+    log_ids = {job.log_id, *(attempt.log_id for attempt in job.attempts)}
+    for file in job.files:
+        release_blob(session, file.sha256)
+    session.delete(job)
+    session.flush()
+    for log in session.scalars(select(LogRow).where(LogRow.id.in_(log_ids)).with_for_update()).all():
+        if not session.scalar(select(exists().where(JobRow.log_id == log.id))):  # an import's runs share one log
+            release_blob(session, log.sha256)
+            release_blob(session, log.original_sha256)
+            session.delete(log)

@@ -1,0 +1,61 @@
+"""The stores and channels that every use case works with."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from sqlalchemy.orm import Session
+
+from engine_service.settings import Settings
+from engine_service.store.blobs import BlobStore
+from engine_service.store.database import now
+from engine_service.store.logs import LogStore
+from engine_service.store.opening import open_chunks, open_database
+from engine_service.usecases.core.changes import Changes
+from engine_service.usecases.core.dispatch import Dispatcher
+
+_RELEASED_BLOBS = "released_blobs"
+
+
+class LocalModels(Protocol):
+    """The copies of models that the workers in this process keep on the server's disk."""
+
+    def adopt(self, sha256: str, onnx_path: Path) -> None: ...
+
+    def model_ids(self) -> set[str]: ...
+
+    def discard(self, model_ids: Collection[str]) -> None: ...
+
+
+class Service:
+    def __init__(self, settings: Settings, scratch_dir: Path | None = None) -> None:
+        self.settings = settings
+        settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.scratch_dir = scratch_dir or settings.data_dir
+        self.database, self.installation_id = open_database(settings)
+        self.blobs = BlobStore(self.database, open_chunks(settings, self.database), self.installation_id)
+        self.logs = LogStore(self.database, self.blobs)
+        self.changes = Changes(self.database)
+        self.dispatcher = Dispatcher(settings.broker_url, self.database)
+        self.local_models: LocalModels | None = None
+
+    @contextmanager
+    def transaction(self) -> Iterator[Session]:
+        """A write that, once committed, wakes those who wait on builds and frees the blobs that it released."""
+        with self.database.write() as session:
+            yield session
+            released = session.info.get(_RELEASED_BLOBS, ())
+            grace_start = now(session) - self.settings.gc_grace_s if released else 0
+        self.changes.notify()
+        self.blobs.free(released, untouched_since=grace_start)
+
+    def close(self) -> None:
+        self.blobs.chunks.close()
+        self.database.close()
+
+
+def release_blob(session: Session, sha256: str | None) -> None:
+    """Has the blob freed after `Service.transaction` commits, unless it is referred to or in its grace period."""
+    if sha256:
+        session.info.setdefault(_RELEASED_BLOBS, set()).add(sha256)

@@ -1,0 +1,1 @@
+"""Handing engines out: files, manifests, matching and exports."""

@@ -1,0 +1,66 @@
+"""A build as a tar archive, streamed: for Triton, or with everything that is known about it."""
+
+import json
+import tarfile
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+from engine_service.store.tables import LogRow
+from engine_service.usecases.builds.read import get_build
+from engine_service.usecases.core.service import Service
+from engine_service.usecases.delivery.read import get_manifest
+from engine_service.usecases.delivery.triton import triton_config
+from engine_service.usecases.logs.exports import as_json, as_layer_info
+from engine_service.usecases.logs.read import find_log, list_layers
+from engine_service.wire.common import file_stem
+from engine_service.wire.layers import LayerFilter
+
+_Member = tuple[str, int, Iterable[bytes]]
+
+
+def _small(name: str, content: bytes) -> _Member:
+    return name, len(content), [content]
+
+
+def _tar(members: list[_Member], modified_at: float) -> Iterator[bytes]:
+    for name, size_bytes, content in members:
+        header = tarfile.TarInfo(name)
+        header.size, header.mtime = size_bytes, int(modified_at)
+        yield header.tobuf()
+        yield from content
+        yield bytes(-size_bytes % tarfile.BLOCKSIZE)
+    yield bytes(2 * tarfile.BLOCKSIZE)
+
+
+def layer_info(service: Service, build_id: str) -> bytes:
+    """The engine inspector's JSON where it ran; otherwise the log's layers in that format."""
+    if inspected := get_build(service, build_id).files.get("layer-info"):
+        return b"".join(service.blobs.read(inspected.sha256))
+    return json.dumps(as_layer_info(partial(list_layers, service, build_id, LayerFilter()))).encode()
+
+
+def triton_repository(service: Service, build_id: str) -> Iterator[bytes]:
+    manifest = get_manifest(service, build_id)
+    folder, engine = file_stem(manifest.name), manifest.engine
+    members = [
+        _small(f"{folder}/config.pbtxt", triton_config(manifest).encode()),
+        (f"{folder}/1/model.plan", engine.size_bytes, service.blobs.read(engine.sha256)),
+    ]
+    return _tar(members, manifest.built_at.timestamp())
+
+
+def bundle(service: Service, build_id: str) -> Iterator[bytes]:
+    """An imported or failed build's has no engine or manifest."""
+    build, log = get_build(service, build_id), find_log(service, build_id)
+    members = [
+        _small("build.json", build.model_dump_json(indent=1).encode()),
+        _small("layers.json", b"".join(as_json(partial(list_layers, service, build_id, LayerFilter())))),
+        _small("graph.json", layer_info(service, build_id)),
+    ]
+    if (log_id := log.log_id) and log.is_complete:
+        with service.database.read() as session:
+            members.append(("build.log", session.get_one(LogRow, log_id).size_bytes, service.logs.read(log_id)))
+    if build.engine:
+        members.append(_small("manifest.json", get_manifest(service, build_id).model_dump_json(indent=1).encode()))
+        members.append((build.engine.filename, build.engine.size_bytes, service.blobs.read(build.engine.sha256)))
+    return _tar(members, build.created_at.timestamp())

@@ -1,0 +1,1 @@
+"""Workers, targets, tokens and health."""

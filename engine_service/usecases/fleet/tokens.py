@@ -1,0 +1,77 @@
+"""Bearer tokens. They are long and random, so a fast hash protects them."""
+
+import hashlib
+import secrets
+
+from sqlalchemy import bindparam, select
+
+from engine_service.errors import ServiceError
+from engine_service.settings import variable_name
+from engine_service.store.database import now, upsert
+from engine_service.store.tables import TokenRow
+from engine_service.usecases.core.rows import not_found
+from engine_service.usecases.core.service import Service
+from engine_service.wire.admin import NewToken, Token, TokenRequest
+
+_SHORTEST_GIVEN_TOKEN = 32
+_VALID_TOKEN = select(TokenRow).filter_by(sha256=bindparam("sha256"), revoked_at=None)
+_ANY_TOKEN = select(TokenRow.name).limit(1)
+
+
+def token_sha256(token: str) -> str:
+    return hashlib.sha256(token.encode()).hexdigest()
+
+
+def _view(row: TokenRow) -> Token:
+    return Token.model_validate(row, from_attributes=True)
+
+
+def create_token(service: Service, request: TokenRequest) -> NewToken:
+    token = f"es_{secrets.token_urlsafe(32)}"
+    with service.database.write() as session:
+        row = upsert(session, TokenRow).values(
+            sha256=token_sha256(token), created_at=now(session), **request.model_dump()
+        )
+        if session.scalar(row.on_conflict_do_nothing().returning(TokenRow.name)) is None:
+            message = f"A token called {request.name} exists, or once did."
+            raise ServiceError("in-use", message, "Choose another name.", status=409)
+        return NewToken(token=token, **_view(session.get_one(TokenRow, request.name)).model_dump())
+
+
+def register_given_tokens(service: Service) -> None:
+    """Those in the settings. One that was revoked stays revoked."""
+    for role in ("admin", "worker"):
+        if not (token := getattr(service.settings, f"{role}_token").strip()):
+            continue
+        if len(token) < _SHORTEST_GIVEN_TOKEN or service.settings.admin_token == service.settings.worker_token:
+            message = (
+                f"{variable_name(f'{role}_token')} needs {_SHORTEST_GIVEN_TOKEN} characters or more, and its own value."
+            )
+            raise ServiceError("invalid-setting", message, "Make one with `openssl rand -hex 32`.")
+        sha256 = token_sha256(token)
+        with service.database.write() as session:
+            values = {"name": f"{role}-{sha256[:8]}", "role": role, "sha256": sha256, "created_at": now(session)}
+            session.execute(upsert(session, TokenRow).values(values).on_conflict_do_nothing())
+
+
+def list_tokens(service: Service) -> list[Token]:
+    with service.database.read() as session:
+        return [_view(row) for row in session.scalars(select(TokenRow).order_by(TokenRow.created_at))]
+
+
+def revoke_token(service: Service, name: str) -> Token:
+    with service.database.write() as session:
+        row = session.get(TokenRow, name)
+        if row is None:
+            raise not_found("token", name, "`engine-service token list` shows their names.")
+        row.revoked_at = row.revoked_at or now(session)
+        return _view(row)
+
+
+def find_token(service: Service, token: str) -> Token | None:
+    row = service.database.first_row(_VALID_TOKEN, sha256=token_sha256(token))
+    return Token.model_validate(row, from_attributes=True) if row else None
+
+
+def any_token_was_created(service: Service) -> bool:
+    return service.database.first_row(_ANY_TOKEN) is not None

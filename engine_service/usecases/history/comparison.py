@@ -1,0 +1,46 @@
+"""Compares two stored builds."""
+
+import json
+from collections.abc import Sequence
+
+from engine_service.buildlog.report import Candidate, Layer, Run
+from engine_service.errors import ServiceError
+from engine_service.findings.difference import Difference, Side, compare, run_figures, run_settings
+from engine_service.findings.gates import apply_gates
+from engine_service.usecases.builds.read import get_build
+from engine_service.usecases.core.service import Service
+from engine_service.usecases.logs.read import get_run, list_candidates, list_layers
+from engine_service.wire.builds import Build
+from engine_service.wire.layers import CandidateFilter, LayerFilter
+
+_ALL_ROWS = 10**7
+
+
+def compare_builds(service: Service, a: str, b: str, gates: Sequence[str] = ()) -> Difference:
+    return apply_gates(compare(_side(service, a), _side(service, b)), gates)
+
+
+def build_settings(build: Build, run: Run) -> dict[str, str]:
+    if not (build.options and build.model and build.target):
+        return run_settings(run)
+    options = {name: json.dumps(value).strip('"') for name, value in build.options.non_defaults().items()}
+    stated = {"TensorRT version": build.target.version, "device": build.target.gpu, "target": build.target.id}
+    fixed = {"model": f"{build.model.name} ({build.model.id[:12]})", "precision": "+".join(build.options.precision)}
+    return {name: value for name, value in stated.items() if value} | options | fixed
+
+
+def _side(service: Service, build_id: str) -> Side:
+    build, run = get_build(service, build_id), get_run(service, build_id)
+    if not build.has_ended:
+        raise ServiceError("wrong-state", f"Build {build.id} is {build.state}.", "Wait for it to end.", status=409)
+    figures = run_figures(run, build.layer_count) | {"build_time": build.build_time_s, "accuracy": build.worst_cosine}
+    if build.engine:
+        figures["size"] = build.engine.size_bytes
+    if build.measurement:
+        figures |= {"latency": build.measurement.median_ms, "throughput": build.measurement.throughput_qps}
+
+    def candidates_of(layer: Layer) -> list[Candidate]:
+        return list_candidates(service, build_id, CandidateFilter(layer_index=layer.index), None, _ALL_ROWS).items
+
+    layers = list_layers(service, build_id, LayerFilter(), None, _ALL_ROWS).items
+    return Side(build.id, build_settings(build, run) | {"state": build.state}, figures, layers, candidates_of)

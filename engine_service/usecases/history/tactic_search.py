@@ -1,0 +1,152 @@
+"""Searches tactics across all builds."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, Select, and_, exists, func, literal_column, or_, select, tuple_
+from sqlalchemy.orm import Mapped, Session, aliased
+
+from engine_service.errors import ServiceError
+from engine_service.store.tables import BuildRow, JobRow, KernelRow, TacticUseRow
+from engine_service.usecases.builds.read import build_views, loaded_builds
+from engine_service.usecases.core.rows import find_build, read_cursor
+from engine_service.usecases.core.service import Service
+from engine_service.wire.builds import Build
+from engine_service.wire.common import Page
+from engine_service.wire.tactics import MissedTactic, TacticHit, TacticQuery
+
+_MEMORY_SKIPS = ("workspace", "device-memory")
+# Written out, since a partial index serves no query that has a parameter in this place.
+_IS_USED = TacticUseRow.role == literal_column("'used'")
+_HAS_ITS_RESULT = and_(BuildRow.state == JobRow.state, BuildRow.error.is_(None))
+
+
+def _canonical_id(text: str) -> str:
+    try:
+        return f"0x{int(text.strip(), 16 if text.strip().lower().startswith('0x') else 10) % 2**64:016x}"
+    except ValueError:
+        raise ServiceError(
+            "invalid-request", f"{text!r} is no tactic id.", "Give it in decimal, or as 0x and hex."
+        ) from None
+
+
+def job_conditions(query: TacticQuery, job_id: Mapped[int]) -> Iterator[ColumnElement[bool]]:
+    yield exists().where(BuildRow.job_id == JobRow.id, _HAS_ITS_RESULT)
+    if query.model:
+        # The runs of an import are called NAME #1, NAME #2 and so on.
+        named = or_(BuildRow.name == query.model, BuildRow.name.startswith(f"{query.model} #", autoescape=True))
+        of_model = select(JobRow.id).filter_by(model_id=query.model).union(select(BuildRow.job_id).where(named))
+        yield job_id.in_(of_model)
+    if query.target:
+        places = (
+            JobRow.target_id,
+            JobRow.headline["device"].as_string(),
+            JobRow.headline["tensorrt_version"].as_string(),
+        )
+        yield or_(*(place.icontains(query.target, autoescape=True) for place in places))
+
+
+def search_tactics(service: Service, query: TacticQuery, cursor: str | None, limit: int) -> Page[TacticHit]:
+    """Newest first; one hit for each layer of each engine."""
+    conditions = list(job_conditions(query, TacticUseRow.job_id))
+    if query.id:
+        conditions.append(TacticUseRow.tactic_id == _canonical_id(query.id))
+    if query.layer:
+        conditions.append(TacticUseRow.layer_name.icontains(query.layer, autoescape=True))
+    if not query.losers:
+        conditions.append(_IS_USED)
+    # A model's engines are few among all, so its search goes through them, and not through the kernels.
+    order = (TacticUseRow.job_id, TacticUseRow.id) if query.model else (TacticUseRow.id,)
+    if query.kernel and query.model:
+        conditions.append(TacticUseRow.tactic_name.icontains(query.kernel, autoescape=True))
+    if cursor:
+        job_id, _, use_id = cursor.partition("-")
+        conditions.append(tuple_(*order) < (read_cursor(job_id), read_cursor(use_id))[-len(order) :])
+    found = select(TacticUseRow).join(JobRow).where(*conditions).order_by(*(column.desc() for column in order))
+    with service.database.read() as session:
+        if query.kernel and not query.model:
+            found = _narrowed_to_kernels(session, found, query.kernel, limit + 1)
+        uses = session.scalars(found.limit(limit + 1)).all()
+        next_cursor = f"{uses[limit - 1].job_id}-{uses[limit - 1].id}" if uses[limit:] else None
+        return Page(items=_hits(service, session, uses[:limit]), next=next_cursor)
+
+
+def _narrowed_to_kernels(session: Session, found: Select[Any], text: str, count: int) -> Select[Any]:
+    """Good for the newest `count` uses only, and so its cost does not grow with the history.
+
+    Those belong to the `count` kernels used last, and none is older than the `count`-th use of any one kernel.
+    """
+
+    def nth_newest_id(uses: Select[Any], place: int) -> ColumnElement[Any]:
+        of_kernel = uses.with_only_columns(TacticUseRow.id).where(TacticUseRow.tactic_name == KernelRow.name)
+        return of_kernel.offset(place - 1).limit(1).scalar_subquery()
+
+    matching = select(nth_newest_id(found, 1), KernelRow.name).where(KernelRow.name.icontains(text, autoescape=True))
+    newest = heapq.nlargest(count, ((use_id, name) for use_id, name in session.execute(matching) if use_id))
+    names, oldest_id = [name for _, name in newest], newest[-1][0] if len(newest) == count else 0
+    bounds = select(func.max(nth_newest_id(found.where(TacticUseRow.id >= oldest_id), count)))
+    oldest_id = session.scalar(bounds.select_from(KernelRow).where(KernelRow.name.in_(names))) or oldest_id
+    few = found.where(TacticUseRow.tactic_name.in_(names), TacticUseRow.id >= oldest_id)
+    # Adding 0 has those few sorted. Otherwise PostgreSQL walks back through all uses, hoping to meet them soon.
+    return few.order_by(None).order_by((TacticUseRow.id + 0).desc())
+
+
+def builds_by_job(service: Service, session: Session, job_ids: set[int]) -> dict[int, tuple[Build, list[str]]]:
+    """Each job's first build, and the ids of all."""
+    ids: dict[int, list[str]] = defaultdict(list)
+    sharing = select(BuildRow.job_id, BuildRow.id).join(BuildRow.job).where(JobRow.id.in_(job_ids), _HAS_ITS_RESULT)
+    for job_id, build_id in session.execute(sharing.order_by(BuildRow.serial)):
+        ids[job_id].append(build_id)
+    rows = session.scalars(loaded_builds().where(BuildRow.id.in_([each[0] for each in ids.values()]))).all()
+    return {
+        row.job_id: (view, ids[row.job_id]) for row, view in zip(rows, build_views(service, session, rows), strict=True)
+    }
+
+
+def _hits(service: Service, session: Session, uses: Sequence[TacticUseRow]) -> list[TacticHit]:
+    builds = builds_by_job(service, session, {use.job_id for use in uses})
+    return [
+        TacticHit(
+            build=build.id,
+            builds=build_ids,
+            name=build.name,
+            built_for=build.built_for,
+            engine_sha256=build.engine.sha256 if build.engine else None,
+            created_at=build.created_at,
+            layer=use.layer_name,
+            tactic_id=use.tactic_id,
+            tactic_name=use.tactic_name,
+            role=use.role,
+            time_ms=use.time_ms,
+            requested_bytes=use.requested_bytes,
+        )
+        for use in uses
+        for build, build_ids in [builds[use.job_id]]
+    ]
+
+
+def missed_tactics(service: Service, build_id: str, limit: int) -> Page[MissedTactic]:
+    """Those that this build skipped for lack of memory, and that another engine uses."""
+    skipped, won = aliased(TacticUseRow), TacticUseRow
+    # Small ids recur among unrelated kernels, so the kernel or the layer must agree too.
+    same = and_(
+        won.tactic_id == skipped.tactic_id,
+        or_(won.tactic_name == skipped.tactic_name, won.layer_name == skipped.layer_name),
+    )
+    newest_win = (
+        select(won.id)
+        .join(JobRow)
+        .where(same, _IS_USED, won.job_id != skipped.job_id, *job_conditions(TacticQuery(), won.job_id))
+    )
+    win_id = newest_win.order_by(won.id.desc()).limit(1).correlate(skipped).scalar_subquery()
+    with service.database.read() as session:
+        build = find_build(session, build_id)
+        wanted = select(skipped, win_id).where(
+            skipped.job_id == build.job_id, skipped.role.in_(_MEMORY_SKIPS), win_id.is_not(None)
+        )
+        rows = session.execute(wanted.order_by(skipped.id).limit(limit)).all() if build.follows_its_job else []
+        here = _hits(service, session, [row[0] for row in rows])
+        elsewhere = _hits(service, session, [session.get_one(TacticUseRow, row[1]) for row in rows])
+    return Page(items=[MissedTactic(skipped=one, won=other) for one, other in zip(here, elsewhere, strict=True)])

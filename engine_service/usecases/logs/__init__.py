@@ -1,0 +1,1 @@
+"""Stored logs, and the layers and candidates that are read from them."""

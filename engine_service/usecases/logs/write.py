@@ -1,0 +1,137 @@
+"""Stores what a log says about a job: its summary, layers and candidates."""
+
+import json
+import logging
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from sqlalchemy import delete, insert
+from sqlalchemy.orm import Session
+
+from engine_service.buildlog.report import Run
+from engine_service.children.exchange import ask_child, by_command
+from engine_service.errors import Finding, Problem, ServiceError
+from engine_service.files import write_pieces
+from engine_service.findings.records import Record, as_records, own_run
+from engine_service.store.database import insert_plain_rows, upsert
+from engine_service.store.tables import CandidateRow, JobFileRow, JobRow, KernelRow, LayerRow, LogRow, TacticUseRow
+from engine_service.usecases.builds.pins import pinning_finding
+from engine_service.usecases.core.inspection import limited_child
+from engine_service.usecases.core.outages import explain_storage_error
+from engine_service.usecases.core.service import Service
+from engine_service.wire.work import AttemptReport
+
+logger = logging.getLogger(__name__)
+
+_SEARCHED_LAYER_FIELDS = ("name", "type", "device", "precision", "tactic_id", "tactic_name")
+# Below this, starting a process costs more than the parsing, which is over too soon to hold up other requests.
+_LARGEST_LOG_READ_IN_PLACE_BYTES = 2 << 20
+
+
+def parse_in_child(
+    service: Service,
+    log_path: Path,
+    *,
+    succeeded: bool | None = None,
+    text_path: Path | None = None,
+    layer_info_path: Path | None = None,
+) -> Iterator[Record]:
+    """`succeeded` is known only for our own builds. The records are read back from a file beside the log."""
+    records_path = log_path.with_name("records")
+    request = {
+        "log_path": str(log_path),
+        "records_path": str(records_path),
+        "text_path": text_path and str(text_path),
+        "layer_info_path": layer_info_path and str(layer_info_path),
+        "succeeded": succeeded,
+        "max_bytes": service.settings.max_log_bytes,
+    }
+    with limited_child(service, "log") as context:
+        answer = ask_child(by_command(sys.executable, "-m", "engine_service.findings.records"), request, context)
+    if "error" in answer:
+        raise ServiceError.of(Problem.from_json(answer["error"]))
+    return _read_records(records_path)
+
+
+def _read_records(path: Path) -> Iterator[Record]:
+    with path.open("rb") as lines:
+        yield from map(json.loads, lines)
+
+
+@contextmanager
+def read_own_log(service: Service, job_id: int, log_id: int, *, succeeded: bool) -> Iterator[Iterator[Record]]:
+    with service.database.read() as session:
+        size_bytes = session.get_one(LogRow, log_id).size_bytes
+        inspected = session.get(JobFileRow, (job_id, "layer-info"))
+    with ExitStack() as stack:
+        try:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=service.scratch_dir))
+            layer_info_path = service.blobs.save_to(inspected.sha256, Path(folder, "layers")) if inspected else None
+            if size_bytes <= _LARGEST_LOG_READ_IN_PLACE_BYTES:
+                records = iter(list(as_records([own_run(service.logs.read(log_id), succeeded, layer_info_path)])))
+            else:
+                write_pieces(Path(folder, "log"), service.logs.read(log_id))
+                records = parse_in_child(
+                    service, Path(folder, "log"), succeeded=succeeded, layer_info_path=layer_info_path
+                )
+        except Exception as error:  # a parser fault never fails a build
+            if (outage := explain_storage_error(error)) and outage.status == 503:
+                raise
+            logger.exception("Could not parse log %d", log_id)
+            message = f"The log could not be parsed ({type(error).__name__}), so no layers are listed."
+            hint = "The log itself is whole; run `engine-service reparse` after the next upgrade."
+            records = as_records([Run(findings=[Finding("log-unparsed", "warning", message, hint)])])
+        yield records
+
+
+def store_record(session: Session, job: JobRow, record: Record) -> None:
+    """A `run` record clears away what an earlier reading stored."""
+    if "layers" in record:
+        rows = [
+            {"job_id": job.id, "position": layer["index"], "document": layer}
+            | {name: layer[name] for name in _SEARCHED_LAYER_FIELDS}
+            for layer in record["layers"]
+        ]
+        session.connection().execute(insert(LayerRow), rows)
+    elif "candidates" in record:
+        insert_plain_rows(session, CandidateRow, [row | {"job_id": job.id} for row in record["candidates"]])
+    elif "uses" in record:
+        insert_plain_rows(session, TacticUseRow, [row | {"job_id": job.id} for row in record["uses"]])
+        if names := sorted({row["tactic_name"] for row in record["uses"]} - {None}):
+            session.connection().execute(
+                upsert(session, KernelRow).on_conflict_do_nothing(), [{"name": name} for name in names]
+            )
+    else:
+        run = job.run = record["run"]
+        job.headline = {name: run[name] for name in ("findings", "tensorrt_version", "device", "command_line")}
+        job.headline |= {
+            "cache_hits": record["cache_hits"],
+            "latency_ms": record["latency_ms"],
+            "tactics_timed": run["counts"]["tactic_timings"],
+        }
+        job.layer_count = record["layer_count"]
+        for table in (LayerRow, CandidateRow, TacticUseRow):
+            session.execute(delete(table).filter_by(job_id=job.id))
+
+
+def store_outcome(session: Session, job: JobRow, records: Iterable[Record]) -> Problem | None:
+    """For a job whose `report` is set. Returns the build's error, if it failed."""
+    report = AttemptReport.model_validate(job.report)
+    for record in records:
+        for layer in record.get("layers", ()):
+            layer["profile_time_ms"] = report.layer_times_ms.get(layer["name"], layer["profile_time_ms"])
+        store_record(session, job, record)
+    assert job.run is not None and job.headline is not None
+    if job.pins and report.outcome == "succeeded":
+        job.headline = job.headline | {"findings": [asdict(pinning_finding(session, job)), *job.headline["findings"]]}
+    if report.outcome != "failed" or report.error is None:
+        return None
+    if report.error_is_fallback and job.run["error"]:
+        return Problem.from_json(job.run["error"])
+    if job.run["stopped_at"] and report.error.code in ("builder-crashed", "timeout"):
+        report.error.message += f" The log ends while {job.run['stopped_at']}."
+    return report.error

@@ -1,0 +1,1 @@
+"""Models, and the files that requests refer to."""

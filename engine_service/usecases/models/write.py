@@ -1,0 +1,143 @@
+"""Stores, renames and removes models."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from sqlalchemy import ColumnElement, exists, select
+from sqlalchemy.orm import Session
+
+from engine_service.errors import ServiceError, did_you_mean
+from engine_service.files import file_sha256, read_pieces
+from engine_service.graph.archives import is_archive
+from engine_service.graph.contracts import Described, DescribeRequest, Unpacked, UnpackRequest
+from engine_service.graph.locations import safe_location
+from engine_service.store.blobs import require_sha256
+from engine_service.store.database import now, upsert
+from engine_service.store.tables import Document, JobRow, ModelFileRow, ModelRow
+from engine_service.usecases.core.inspection import inspect_model
+from engine_service.usecases.core.service import Service, release_blob
+from engine_service.usecases.models.files import hold_file, upload_file
+from engine_service.usecases.models.read import (
+    find_model,
+    model_view,
+)
+from engine_service.wire.models import Model
+
+_DEFAULT_NAME = "model"
+
+
+def upload_model(service: Service, path: Path, name: str | None, expected_sha256: str | None = None) -> Model:
+    """Stores an .onnx file or an archive. It takes over the file's folder, which must be a scratch folder."""
+    sha256 = file_sha256(path)
+    require_sha256(sha256, expected_sha256)
+    return _store_archive(service, path, name) if is_archive(path) else _store_onnx(service, path, sha256, name)
+
+
+def _store_archive(service: Service, path: Path, name: str | None) -> Model:
+    request = UnpackRequest(archive_path=path, output_dir=path.parent, max_bytes=service.settings.max_unpacked_bytes)
+    unpacked = inspect_model(service, request, Unpacked)
+    model = _store_onnx(service, unpacked.model_path, file_sha256(unpacked.model_path), name)
+    present = [location for location in model.missing_files if location in unpacked.files]
+    files = {location: upload_file(service, read_pieces(unpacked.files[location])).sha256 for location in present}
+    return add_model_files(service, model.id, files, name or model.name)
+
+
+def _store_onnx(service: Service, path: Path, sha256: str, name: str | None) -> Model:
+    with contextlib.suppress(ServiceError):
+        return rename_model(service, sha256, name)
+    outline_path = path.with_name("outline")
+    request = DescribeRequest(model_path=path, outline_path=outline_path)
+    with ThreadPoolExecutor(1) as pool:
+        describing = pool.submit(inspect_model, service, request, Described)
+        with service.blobs.stage(read_pieces(path)) as onnx:
+            content = describing.result().model_dump(mode="json")
+            with service.blobs.stage(read_pieces(outline_path)) as outline, service.database.write() as session:
+                onnx.adopt(session)
+                outline.adopt(session)
+                content |= {"onnx_sha256": onnx.sha256, "outline_sha256": outline.sha256}
+                model = model_view(_insert(session, sha256, name or _DEFAULT_NAME, content))
+    if service.local_models:
+        service.local_models.adopt(sha256, path)
+    return model
+
+
+def _insert(session: Session, model_id: str, name: str, content: Document) -> ModelRow:
+    """A model that is there already keeps its `graph_sha256`, from which its jobs' keys were made."""
+    at = now(session)
+    row = upsert(session, ModelRow).values(id=model_id, name=name, created_at=at, touched_at=at, **content)
+    renewed = {name: row.excluded[name] for name in ("name", "touched_at", *content) if name != "graph_sha256"}
+    session.execute(row.on_conflict_do_update(index_elements=["id"], set_=renewed))
+    return session.get_one(ModelRow, model_id, populate_existing=True)
+
+
+def rename_model(service: Service, model_id: str, name: str | None) -> Model:
+    """Does what uploading the model again would: sets its name, if one is given, and restarts its grace period."""
+    with service.database.write() as session:
+        session.get(ModelRow, model_id, with_for_update={"key_share": True})
+        model = find_model(session, model_id)
+        model.name, model.touched_at = name or model.name, now(session)
+        return model_view(model)
+
+
+def add_model_files(service: Service, model_id: str, sha256_by_location: Mapping[str, str], name: str | None) -> Model:
+    """Returns another model: content is identity, and the external data is part of the content."""
+    with service.database.write() as session:
+        base = find_model(session, model_id)
+        wanted = [file["location"] for file in base.description["external_files"]]
+        files = {file.location: file.sha256 for file in base.files}
+        for given, sha256 in sha256_by_location.items():
+            location = safe_location(given)
+            if location not in wanted:
+                raise ServiceError(
+                    "unused-file",
+                    f"The model has no external data at {location}.{did_you_mean(location, wanted)}",
+                    f"Send only the files that it refers to: {', '.join(wanted[:20]) or 'there are none'}.",
+                )
+            files[location] = hold_file(session, sha256).sha256
+        if not files:
+            return model_view(base)
+        whole_id = hashlib.sha256(json.dumps([base.onnx_sha256, sorted(files.items())]).encode()).hexdigest()
+        content = {key: getattr(base, key) for key in ("description", "graph_sha256", "onnx_sha256", "outline_sha256")}
+        model = _insert(session, whole_id, name or base.name, content)
+        if not model.files:
+            model.files = [ModelFileRow(location=location, sha256=sha256) for location, sha256 in files.items()]
+            session.flush()
+        return model_view(model)
+
+
+def delete_model(service: Service, model_id: str) -> None:
+    with service.transaction() as session:
+        model = session.get(ModelRow, model_id, with_for_update=True) or find_model(session, model_id)
+        if _is_used(session, model):
+            raise ServiceError("in-use", "Builds still refer to this model.", "Delete its builds first.", status=409)
+        _remove(session, model)
+    discard_copies_of_removed_models(service)
+
+
+def discard_copies_of_removed_models(service: Service) -> None:
+    """Frees the disk space that local workers hold for models that this or another replica has removed."""
+    if service.local_models and (copied := service.local_models.model_ids()):
+        with service.database.read() as session:
+            stored = set(session.scalars(select(ModelRow.id).where(ModelRow.id.in_(copied))))
+        service.local_models.discard(copied - stored)
+
+
+def remove_unused_models(session: Session, *conditions: ColumnElement[bool]) -> None:
+    """Uses are counted after the lock is had, since a submission holds it while it adds one."""
+    for model in session.scalars(select(ModelRow).where(*conditions).with_for_update()).all():
+        if not _is_used(session, model):
+            _remove(session, model)
+
+
+def _is_used(session: Session, model: ModelRow) -> bool:
+    return bool(session.scalar(select(exists().where(JobRow.model_id == model.id))))
+
+
+def _remove(session: Session, model: ModelRow) -> None:
+    for sha256 in (model.onnx_sha256, model.outline_sha256, *(file.sha256 for file in model.files)):
+        release_blob(session, sha256)
+    session.delete(model)

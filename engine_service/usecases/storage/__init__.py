@@ -1,0 +1,1 @@
+"""Retention, verification, moving and upgrades."""

@@ -1,0 +1,77 @@
+"""Applies retention and frees unused storage. Each removal checks again, under a lock, that it is still right."""
+
+import contextlib
+import logging
+import math
+
+from sqlalchemy import delete, func, select
+
+from engine_service.errors import ServiceError
+from engine_service.store.database import now
+from engine_service.store.tables import JobRow, LooseKeyRow, ModelRow, WorkerRow
+from engine_service.usecases.builds.write import remove_build, remove_job
+from engine_service.usecases.core.rows import lock_build
+from engine_service.usecases.core.service import Service
+from engine_service.usecases.logs.imports import IMPORTING
+from engine_service.usecases.models.write import discard_copies_of_removed_models, remove_unused_models
+from engine_service.usecases.storage.retention import plan_removals
+from engine_service.wire.admin import CleanUp, CleanUpRequest
+
+logger = logging.getLogger(__name__)
+
+_DAY_S = 86400
+
+
+def clean_up(service: Service, request: CleanUpRequest) -> CleanUp:
+    settings = service.settings
+    max_bytes = request.max_bytes or settings.retention_bytes or math.inf
+    with service.database.read() as session:
+        at = now(session)
+        spared_since = at - (settings.gc_grace_s if request.grace_s is None else request.grace_s)
+        removals = plan_removals(
+            session,
+            ended_before=at - (request.max_age_days or settings.retention_days or math.inf) * _DAY_S,
+            max_bytes=max_bytes,
+            spared_since=spared_since,
+        )
+        loose_count = session.scalar(select(func.count()).where(LooseKeyRow.touched_at <= spared_since)) or 0
+    if not request.dry_run:
+        for build_id in removals.build_ids:
+            with contextlib.suppress(ServiceError), service.transaction() as session:  # it may be gone already
+                if not (build := lock_build(session, build_id)).pinned:
+                    remove_build(session, build)
+        for model_id in removals.model_ids:
+            with service.transaction() as session:
+                remove_unused_models(session, ModelRow.id == model_id, ModelRow.touched_at <= spared_since)
+        discard_copies_of_removed_models(service)
+        service.blobs.free(removals.blob_sizes_bytes, untouched_since=spared_since)
+        service.blobs.clear_loose(spared_since)
+        _forget_leftovers(service, before=at - _DAY_S)
+        service.blobs.chunks.compact()
+        service.database.compact()
+    return CleanUp(
+        dry_run=request.dry_run,
+        builds=removals.build_ids,
+        models=len(removals.model_ids),
+        blobs=len(removals.blob_sizes_bytes),
+        freed_bytes=sum(removals.blob_sizes_bytes.values()),
+        interrupted_uploads=loose_count,
+        stored_bytes=removals.remaining_bytes,
+        over_cap_bytes=int(max(removals.remaining_bytes - max_bytes, 0)),
+        held_bytes=removals.held_bytes,
+    )
+
+
+def _forget_leftovers(service: Service, before: float) -> None:
+    with service.transaction() as session:
+        session.execute(delete(WorkerRow).where(WorkerRow.last_seen_at < before))
+        for job in session.scalars(select(JobRow).where(JobRow.state == IMPORTING, JobRow.created_at < before)).all():
+            remove_job(session, job)
+
+
+def apply_retention(service: Service) -> None:
+    if service.settings.retention_days or service.settings.retention_bytes:
+        done = clean_up(service, CleanUpRequest())
+        logger.info("Retention removed %d builds and freed %d bytes", len(done.builds), done.freed_bytes)
+        if done.over_cap_bytes:
+            logger.warning("The storage is %d bytes over its cap, held by: %s", done.over_cap_bytes, done.held_bytes)

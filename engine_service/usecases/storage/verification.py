@@ -1,0 +1,69 @@
+"""Reads every stored blob, and corrects which ones are marked as damaged."""
+
+from dataclasses import dataclass, field
+
+from sqlalchemy import or_, select
+
+from engine_service.store.checked_reads import BLOB_RECORDS, BlobRecord
+from engine_service.store.tables import BlobRow, BuildRow, JobRow, LogRow, ModelRow
+from engine_service.usecases.core.service import Service
+
+_BLOBS_PER_QUERY = 200
+
+
+@dataclass
+class DamagedBlob:
+    sha256: str
+    builds: list[str]
+    """Those whose engine, log or other file it is."""
+    models: list[str]
+
+
+@dataclass
+class Verification:
+    blobs: int = 0
+    size_bytes: int = 0
+    cleared: list[str] = field(default_factory=list)
+    """Blobs that were marked as damaged, and are sound."""
+    damaged: list[DamagedBlob] = field(default_factory=list)
+
+
+def verify_blobs(service: Service) -> Verification:
+    """Checks each blob against its SHA-256. It is safe beside a running server."""
+    service.blobs.marker.require_at_start()
+    result, last_sha256 = Verification(), ""
+    while blobs := _blobs_after(service, last_sha256):
+        for blob in blobs:
+            result.blobs, result.size_bytes = result.blobs + 1, result.size_bytes + blob.size_bytes
+            if not service.blobs.verify(blob):
+                result.damaged += _still_damaged(service, blob.sha256)
+            elif blob.damaged:
+                result.cleared.append(blob.sha256)
+        last_sha256 = blobs[-1].sha256
+    return result
+
+
+def _blobs_after(service: Service, sha256: str) -> list[BlobRecord]:
+    following = BLOB_RECORDS.where(BlobRow.sha256 > sha256).order_by(BlobRow.sha256).limit(_BLOBS_PER_QUERY)
+    with service.database.read() as session:
+        return [BlobRecord(*row) for row in session.execute(following)]
+
+
+def _still_damaged(service: Service, sha256: str) -> list[DamagedBlob]:
+    """Names the blob's users, unless a server has removed or replaced it meanwhile."""
+    logs = select(LogRow.id).where(or_(LogRow.sha256 == sha256, LogRow.original_sha256 == sha256))
+    builds = select(BuildRow.id).join(BuildRow.job).where(JobRow.files.any(sha256=sha256) | JobRow.log_id.in_(logs))
+    in_model = or_(ModelRow.onnx_sha256 == sha256, ModelRow.outline_sha256 == sha256, ModelRow.files.any(sha256=sha256))
+    with service.database.read() as session:
+        if not session.scalar(select(BlobRow.damaged).filter_by(sha256=sha256)):
+            return []
+        model_ids = list(session.scalars(select(ModelRow.id).where(in_model)))
+        return [DamagedBlob(sha256, list(session.scalars(builds)), model_ids)]
+
+
+def recheck_damaged_blobs(service: Service) -> None:
+    """Reads the marked blobs again, so that a wrong mark ends without anyone's help."""
+    with service.database.read() as session:
+        marked = session.execute(BLOB_RECORDS.where(BlobRow.damaged)).all()
+    for row in marked:
+        service.blobs.verify(BlobRecord._make(row))

@@ -1,0 +1,112 @@
+"""The prepare step's files, its checks on edits and repairs, and the batches that it hands to the builder."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from engine_service.graph import model_files, prepare
+from engine_service.graph.contracts import Repair
+from engine_service.graph.example import example_model
+from tests.graph.precision.preparing import WEAKLY_TYPED, build_log, finding, images, node_types, refused, run_prepare
+from tests.models import from_text
+
+FUSED = """g (float[2,8] x) => (float[2,8] y) { [activate] y = com.microsoft.Gelu (x) }"""
+
+
+def test_a_model_that_needs_nothing_leaves_no_files(tmp_path):
+    preparation = run_prepare(example_model(), tmp_path, repair=True)
+    assert (preparation.model_path, preparation.accuracy, preparation.findings) == (None, None, [])
+    assert list(tmp_path.glob("*/out/*")) == []
+
+
+@pytest.mark.parametrize(
+    ("limit_bytes", "files"), [(2**30, ["prepared.onnx"]), (1000, ["prepared.onnx", "prepared.onnx.data"])]
+)
+def test_external_data_is_read_in_place_and_written_only_when_needed(tmp_path, monkeypatch, limit_bytes, files):
+    monkeypatch.setattr(model_files, "LARGEST_SINGLE_FILE_BYTES", limit_bytes)
+    cache = tmp_path / "cache"
+    cache.mkdir()
+    onnx.save(example_model(), cache / "m.onnx", save_as_external_data=True, location="m.bin", size_threshold=0)
+    before = {path: path.read_bytes() for path in cache.iterdir()}
+    preparation = run_prepare(cache / "m.onnx", tmp_path, precision="fp16")
+    assert {path: path.read_bytes() for path in cache.iterdir()} == before
+    assert sorted(path.name for path in preparation.model_path.parent.iterdir()) == files
+    assert preparation.accuracy == run_prepare(example_model(), tmp_path, precision="fp16").accuracy
+    build_log(preparation)
+    (cache / "m.bin").write_bytes(b"short")
+    assert "m.bin" in refused("external-data-unreadable", run_prepare, cache / "m.onnx", tmp_path).message
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [{"cut_outputs": ["p1"]}, {"cut_inputs": ["p1"]}, {"fixed_shapes": {"images": "1x3x32x32"}}],
+)
+def test_edits_are_compared_with_the_original(tmp_path, edits):
+    (edit,) = run_prepare(example_model("batch" if "fixed_shapes" in edits else 1), tmp_path, **edits).repairs
+    assert edit.check.status == "passed" and edit.check.outputs[0].max_abs_error == 0
+
+
+def test_a_cut_is_checked_although_onnx_runtime_lacks_what_was_cut_off(tmp_path):
+    body = "g (float[2,8] x) => (float[2,8] y) { r = Relu (x)  y = vendor.Magic (r) }"
+    (edit,) = run_prepare(from_text(body, domains=', "vendor" : 1'), tmp_path, cut_outputs=["r"]).repairs
+    assert edit.check.status == "passed"
+
+
+def test_a_repair_is_checked_and_then_converted(tmp_path):
+    preparation = run_prepare(
+        from_text(FUSED, domains=', "com.microsoft" : 1'), tmp_path, repair=True, precision="fp16"
+    )
+    assert [repair.check.status for repair in preparation.repairs] == ["passed"]
+    assert preparation.accuracy.status == "passed" and "Half" in build_log(preparation)
+
+
+def test_a_precision_given_for_a_node_passes_to_those_that_replace_it(tmp_path):
+    body = FUSED.replace("y = com.microsoft.Gelu (x)", "g = com.microsoft.Gelu (x)  [flip] y = Neg (g)")
+    model = from_text(body, domains=', "com.microsoft" : 1')
+    preparation = run_prepare(model, tmp_path, repair=True, precision="fp16", layer_precisions={"activate": "fp32"})
+    types = node_types(preparation)
+    assert (types["activate/Erf"], types["flip"]) == ("FLOAT", "FLOAT16")
+
+
+def test_a_repair_that_only_scales_the_results_is_caught(tmp_path, monkeypatch):
+    def faulty_steps(model):
+        yield Repair(code="harmless", message="Changed nothing.", nodes=[])
+        model.graph.initializer[0].float_data[0] = 2.002
+        yield Repair(code="faulty", message="Changed a factor.", nodes=["double"])
+
+    monkeypatch.setattr(prepare, "repair_steps", faulty_steps)
+    model = from_text("g (float[2,8] x) => (float[2,8] y) <float two = {2}> { [double] y = Mul (x, two) }")
+    assert "faulty" in refused("repair-changed-results", run_prepare, model, tmp_path, repair=True).message
+
+
+def test_a_repair_that_cannot_be_checked_says_why(tmp_path):
+    body = FUSED.replace("[activate] y = com.microsoft.Gelu (x)", "g = com.microsoft.Gelu (x)  y = vendor.Magic (g)")
+    preparation = run_prepare(from_text(body, domains=', "com.microsoft" : 1, "vendor" : 1'), tmp_path, repair=True)
+    assert preparation.repairs[0].check.status == "not-run" and "Magic" in preparation.repairs[0].check.reason
+    assert finding(preparation, "repair-not-checked").severity == "warning"
+
+
+def test_exported_batches_hold_the_samples_and_the_unconverted_outputs(tmp_path):
+    arrays = images(12)
+    preparation = run_prepare(
+        example_model(2),
+        tmp_path,
+        arrays=arrays.astype(float),
+        precision="int8",
+        target=WEAKLY_TYPED,
+        export_batches=True,
+    )
+    inputs = np.concatenate([np.load(batch.inputs["images"]) for batch in preparation.batches])
+    assert inputs.dtype == np.float32 and (inputs == arrays).all()
+    assert [bool(batch.expected) for batch in preparation.batches] == [True] * 4 + [False] * 2
+    (scores,) = onnxruntime.InferenceSession(example_model(2).SerializeToString()).run(None, {"images": arrays[2:4]})
+    np.testing.assert_allclose(np.load(preparation.batches[1].expected["scores"]), scores, atol=1e-5)
+
+
+def test_without_a_reference_a_synthetic_batch_is_still_exported(tmp_path):
+    model = from_text("g (float[2,8] x) => (float[2,8] y) { y = vendor.Magic (x) }", domains=', "vendor" : 1')
+    preparation = run_prepare(model, tmp_path, export_batches=True)
+    (batch,) = preparation.batches
+    assert np.load(batch.inputs["x"]).shape == (2, 8) and not batch.expected
+    assert "Magic" in preparation.no_reference_reason

@@ -1,0 +1,45 @@
+"""A change to what a rewrite produces must come with a new REWRITE_VERSION, or the cache serves the old engines."""
+
+import hashlib
+
+import numpy as np
+
+from engine_service.graph.contracts import REWRITE_VERSION
+from tests import models
+from tests.graph.precision.preparing import WEAKLY_TYPED, run_prepare
+
+# Add an entry for each new version. Never change an old one.
+FINGERPRINTS = {2: "637e4cd1eb871423"}
+
+MICROSOFT = ', "com.microsoft" : 1'
+OVERFLOWS = (
+    "g (float[1,8] x) => (float[1,8] y) <float big = {1e6}> { a = Mul (x, big)\n b = Div (a, big)\n y = Relu (b) }"
+)
+REPAIRED = [
+    "g (float[2,4] x) => (float[2,4] y) { y = com.microsoft.QuickGelu (x) }",
+    "g (float[2,4] x) => (float[] y) <int64 i = {1}> { s = SplitToSequence (x)\n y = SequenceAt (s, i) }",
+    "g (uint8[2,4] x) => (float[4,2] y) { t = Transpose (x)\n y = Cast <to = 1> (t) }",
+    "g (float[2,4] x) => (float[] y) <int64[1] a = {1}> { axes = Sub (a, a)\n y = ReduceSum (x, axes) }",
+]
+
+
+def rewrites():
+    samples = np.linspace(-1, 1, 32, dtype="f").reshape(4, 8)
+    for precision in ("fp16", "bf16", "int8", "int8+fp16"):
+        yield models.tiny(), {"precision": precision, "arrays": samples, "check_accuracy": False}
+    yield models.tiny(), {"layer_precisions": {"first": "fp16"}, "input_formats": [{"type": "fp16"}]}
+    yield models.tiny(), {"cut_outputs": ["h"]}
+    yield models.from_text("g (float[n] x) => (float[n] y) { y = Relu (x) }"), {"fixed_shapes": {"x": "3"}}
+    yield models.from_text(OVERFLOWS), {"precision": "fp16"}
+    yield models.from_text(OVERFLOWS), {"precision": "fp16", "target": WEAKLY_TYPED}
+    for body in REPAIRED:
+        yield models.from_text(body, domains=MICROSOFT), {"repair": True}
+
+
+def test_the_rewrites_give_what_their_version_gave(tmp_path):
+    fingerprint = hashlib.sha256()
+    for model, options in rewrites():
+        preparation = run_prepare(model, tmp_path, **options)
+        assert preparation.model_path, options
+        fingerprint.update(preparation.model_path.read_bytes() + repr(preparation.fp32_nodes).encode())
+    assert fingerprint.hexdigest()[:16] == FINGERPRINTS[REWRITE_VERSION]

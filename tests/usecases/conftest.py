@@ -1,0 +1,8 @@
+"""The use cases are tested through HTTP, on both databases."""
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def server(request, shared_servers, database_kind):
+    return shared_servers(request, database_kind)

@@ -1,0 +1,76 @@
+"""A name gives only an engine that was requested under it."""
+
+import io
+import json
+import secrets
+import tarfile
+
+import onnx
+import pytest
+
+from engine_service.wire.common import file_stem
+from tests import models
+from tests.usecases.models.test_models import as_tar
+
+
+@pytest.fixture
+def names():
+    return f"cats-{secrets.token_hex(4)}", f"dogs-{secrets.token_hex(4)}"
+
+
+def fine_tune(folder, scale):
+    """The .onnx file is the same for every scale."""
+    folder.mkdir()
+    onnx.save(models.tiny(scale), folder / "m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
+    return folder / "m.onnx"
+
+
+def pulled(client, name, **filters):
+    return client.find_engine(name, target=client.targets()[0].id, **filters).manifest
+
+
+@pytest.mark.parametrize("way", ["archive", "client"])
+def test_fine_tunes_that_share_their_onnx_file_keep_their_own_names(server, client, tmp_path, names, way):
+    uploaded = []
+    for scale, name in enumerate(names, 2):
+        path = fine_tune(tmp_path / name, scale)
+        archive = as_tar({file.name: file.read_bytes() for file in path.parent.iterdir()})
+        by_rest = way == "archive" and server.http.post("/models", params={"name": name}, content=archive).json()["id"]
+        uploaded.append(by_rest or client.upload_model(path, name).id)
+    builds = [client.wait(client.submit(model_id).id) for model_id in uploaded]
+    assert builds[0].engine.sha256 != builds[1].engine.sha256
+    assert [pulled(client, name).build for name in names] == [build.id for build in builds]
+
+
+def test_the_same_bytes_under_a_new_name(server, client, tmp_path, names):
+    path, (cats, dogs) = models.small(tmp_path), names
+    as_cats = client.upload_model(path, cats)
+    unnamed = client.wait(client.submit(as_cats.id).id)
+    as_dogs = client.upload_model(path, dogs)
+    second = client.submit(as_dogs.id)
+    assert [client.submit(as_cats).name, client.retry(unnamed.id).name, second.name] == [cats, cats, dogs]
+    assert client.get(unnamed.id).model.name == cats and f"--onnx={dogs}.onnx" in second.trtexec
+    with tarfile.open(fileobj=io.BytesIO(server.http.get(f"/builds/{second.id}/bundle.tar").content)) as bundle:
+        assert cats.encode() not in bundle.extractfile("manifest.json").read()
+    assert server.http.post("/models", content=path.read_bytes()).json()["name"] == dogs
+
+
+def test_rebuilding_one_name_leaves_the_others_alone(server, client, tmp_path, names):
+    shared, (cats, dogs) = models.small(tmp_path), names
+    target = client.build(shared, name=cats).target.id
+    client.build(shared, name=dogs)
+    newer = client.build(models.save(models.tiny(), tmp_path, "newer.onnx"), name=cats)
+    sweep = json.loads(server.cli("rebuild", dogs, "--target", target, "--json").stdout)
+    assert [cell["build"]["name"] for cell in sweep["items"]] == [dogs] and pulled(client, cats).build == newer.id
+
+
+def test_labels_are_matched_by_value_in_every_form(client, tmp_path, names):
+    path, name = models.small(tmp_path), names[0]
+    production, _ = (client.build(path, name=name, labels={"stage": stage}) for stage in ("production", "staging"))
+    for labels in ({"stage": "production"}, ["stage=production"], "stage=production"):
+        assert pulled(client, name, labels=labels).build == production.id
+        assert [build.id for build in client.builds(name=name, label=labels)] == [production.id]
+
+
+def test_names_in_other_scripts_and_long_ones_do_not_share_a_file():
+    assert len({file_stem(name) for name in ("кошки", "собаки", "猫-v1", "狗-v1", "x" * 90 + "1", "x" * 90 + "2")}) == 6
