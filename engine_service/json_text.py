@@ -1,28 +1,10 @@
-"""Reads the JSON that people write, and says what is wrong with it in their terms."""
+"""Reads the JSON that people write."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
 from engine_service.errors import ServiceError
-
-# What stands where the parser stopped, what that is, and what to do about it. The first that fits is reported.
-_SLIPS = (
-    (r"\Z", "it ends too soon", "Check that the text is whole, and that every bracket is closed."),
-    (r"```", "it has a Markdown code fence", "Remove the ``` lines."),
-    (r"//|/\*|#", "it has a comment", "Remove the comment; JSON has none."),
-    (r",\s*[]}]", "a comma follows the last item", "Remove that comma."),
-    (r"['\u2018\u2019\u201c\u201d]", "it has single or curly quotes", 'Put names and text in plain " quotes.'),
-    (r"[\xa0\u200b]", "it has a no-break or zero-width space", "Type the spaces again; web pages add such ones."),
-    (r"(?:True|False|None)\b", "it has a Python constant", "Write true, false or null."),
-    (r"\\", "it has a lone backslash", r"Write \\ for each backslash in text, or use / in paths."),
-    (
-        r"[^\W\d]",
-        "a word has no quotes",
-        'Put names and text in " quotes, and check that the shell does not remove them.',
-    ),
-)
 
 
 class _RepeatedKeyError(ValueError):
@@ -39,8 +21,12 @@ def read_json_object(content: bytes | str, source: str, code: str = "invalid-req
         text = content.removeprefix("\ufeff") if isinstance(content, str) else content
         value = json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
-        problem, hint = _describe(error)
-        raise ServiceError(code, f"{source} is not valid JSON: {problem}.", hint) from error
+        found = error.doc[error.pos : error.pos + 20]
+        message = (
+            f"{source} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}, before {found!r}."
+        )
+        hint = 'JSON has plain " quotes around all names and text, and no comments or trailing commas.'
+        raise ServiceError(code, message, hint) from error
     except _RepeatedKeyError as error:
         raise ServiceError(code, f"{source} gives {error} two different values.", "Keep one of them.") from error
     except UnicodeDecodeError as error:
@@ -61,17 +47,3 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise _RepeatedKeyError(repr(key[:100]))
         members[key] = value
     return members
-
-
-def _describe(error: json.JSONDecodeError) -> tuple[str, str]:
-    if not error.doc.strip():
-        return "it is empty", "Check the command that wrote it; an object with nothing in it is {}."
-    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
-    # Before Python 3.13, the parser stops after a trailing comma instead of at it.
-    if before.endswith(",") and rest.startswith(("]", "}")):
-        rest = f",{rest}"
-    problem, hint = next(
-        ((problem, hint) for pattern, problem, hint in _SLIPS if re.match(pattern, rest)),
-        (error.msg.lower().removesuffix(" at"), "Correct the JSON there."),
-    )
-    return f"{problem} at line {error.lineno}, column {error.colno}", hint

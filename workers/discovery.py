@@ -10,11 +10,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from engine_service.children.exchange import ChildContext, ChildDied, ask_child, by_command
+from engine_service.children.tasks import ChildContext, ChildDied, Starter, Task, by_command, run_task
+from engine_service.errors import ServiceError
 from engine_service.files import file_sha256
 from engine_service.options.sizes import GIB
 from engine_service.options.targets import BUILDER_TITLES, Builder, PluginLibrary, Target
 from engine_service.options.trtexec import plugin_name
+from workers.builder.tasks import Found, ListDevices, ProbeBuilder, ProbePlugin
 from workers.settings import WorkerSettings
 
 _ENTRY_POINT = Path(__file__).with_name("builder") / "run.py"
@@ -46,14 +48,9 @@ class Installation:
     device: Device | None
     plugin_paths: dict[str, Path]
 
-    def ask(self, request: dict[str, Any], context: ChildContext) -> dict[str, Any]:
-        return _ask(self.python, self.device, request, context)
 
-
-def _ask(python: str, device: Device | None, request: dict[str, Any], context: ChildContext) -> dict[str, Any]:
-    return ask_child(
-        by_command(python, str(_ENTRY_POINT), environment=device.environment if device else None), request, context
-    )
+def builder_process(python: str, device: Device | None) -> Starter:
+    return by_command(python, str(_ENTRY_POINT), environment=device.environment if device else None)
 
 
 @dataclass
@@ -101,7 +98,7 @@ class Prober:
     host: Host
 
     def probe_all(self) -> None:
-        devices = [Device.model_validate(item) for item in self.ask("GPUs", None, task="devices").get("devices", [])]
+        devices = [Device.model_validate(item) for item in self.find("GPUs", ListDevices())]
         for device in [*devices] if devices else (None,):
             self._probe("tensorrt", device)
         if self._probe("tensorrt-rtx", None):  # beside a device, its engines can be measured too
@@ -110,29 +107,29 @@ class Prober:
 
     def _probe(self, builder: Builder, device: Device | None) -> bool:
         title = BUILDER_TITLES[builder]
-        found = self.ask(title, device, task="probe", builder=builder, device=device and device.model_dump())
-        if "target" not in found:
+        found = self.find(title, ProbeBuilder(builder, device.model_dump() if device else None), device)
+        if not found:
             return False
         plugins, paths = {}, {}
         for path in self.libraries:  # each in its own process: one made for another TensorRT may crash
-            answer = self.ask(f"{path.name} for {title}", device, task="probe_plugin", builder=builder, path=str(path))
-            if "operators" in answer:
+            for operators in self.find(f"{path.name} for {title}", ProbePlugin(builder, str(path)), device):
                 paths[plugin_name(path.name)] = path
-                plugins[plugin_name(path.name)] = PluginLibrary(sha256=file_sha256(path), operators=answer["operators"])
-        found["target"]["option_values"] |= {"plugins": list(plugins), "embed_plugins": list(plugins)}
-        target = Target.model_validate(found["target"] | {"plugins": plugins})
+                plugins[plugin_name(path.name)] = PluginLibrary(sha256=file_sha256(path), operators=operators)
+        found[0]["option_values"] |= {"plugins": list(plugins), "embed_plugins": list(plugins)}
+        target = Target.model_validate(found[0] | {"plugins": plugins})
         self.host.installations.append(Installation(target, self.python, device, paths))
         return True
 
-    def ask(self, subject: str, on: Device | None, **request: Any) -> dict[str, Any]:
+    def find(self, what: str, probe: Task[Found], device: Device | None = None) -> list[Any]:
+        """Returns what the probe finds. If it fails, that is nothing, and the host's `missing` says why."""
         deadline = time.monotonic() + _PROBE_TIMEOUT_S
         with tempfile.TemporaryFile(dir=self.scratch_dir) as output:
             context = ChildContext(self.scratch_dir, output, 16 * GIB, lambda: time.monotonic() > deadline)
             try:
-                answer = _ask(self.python, on, request, context)
-                result: dict[str, Any] = answer.get("result") or {"missing": answer["error"]["message"]}
+                return run_task(probe, context, builder_process(self.python, device)).items
+            except ServiceError as error:
+                reason = str(error)
             except ChildDied as died:
-                result = {"missing": f"the probe died ({died}): {' '.join(died.last_lines[-1:])}"}
-        if "missing" in result:
-            self.host.missing.append(f"{subject} under {self.python}: {result['missing']}")
-        return result
+                reason = f"the probe died ({died}): {' '.join(died.last_lines[-1:])}"
+        self.host.missing.append(f"{what} under {self.python}: {reason}")
+        return []

@@ -1,25 +1,32 @@
 """Checks and times a finished engine on its device. The engine is kept if only this fails."""
 
 import time
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field, replace
 
-from engine_service.children.exchange import ChildDied
+from engine_service.children.tasks import ChildDied, run_task
 from engine_service.errors import Finding, ServiceError
 from engine_service.graph.accuracy.threshold import CHECK_IS_OFF
 from engine_service.graph.contracts import Accuracy, EngineOutputsRequest, Preparation, Verdict
-from engine_service.graph.tasks import run_task
 from engine_service.wire.builds import Measurement
+from engine_service.wire.manifest import EngineFacts
 from engine_service.wire.work import MEASURING_IS_OFF
-from workers.preparation import prepare
-from workers.workbench import Workbench
+from workers.attempt import Attempt
+from workers.builder.tasks import Measure, Measured
 
 _LONGEST_MEASUREMENT_S = 900
 
 
-def reason_not_to_measure(bench: Workbench) -> str | None:
-    options, device, facts = bench.client.assignment.options, bench.installation.device, bench.report.engine
+@dataclass
+class EngineCheck:
+    summary: str
+    """How far the engine was checked, for its manifest."""
+    findings: list[Finding] = field(default_factory=list)
+    measurement: Measurement | None = None
+    layer_times_ms: dict[str, float] = field(default_factory=dict)
+
+
+def reason_not_to_measure(attempt: Attempt, facts: EngineFacts | None = None) -> str | None:
+    options, device = attempt.options, attempt.installation.device
     if device is None:
         return "this worker has no GPU"
     if not options.measure:
@@ -33,51 +40,38 @@ def reason_not_to_measure(bench: Workbench) -> str | None:
     return None
 
 
-def measure_engine(bench: Workbench, model_path: Path, preparation: Preparation | None) -> None:
-    facts, device = bench.report.engine, bench.installation.device
-    assert facts is not None
-    if (reason := reason_not_to_measure(bench)) or device is None:
-        facts.check = f"Not run, since {reason}. {facts.check}"
-        return
+def measure_engine(attempt: Attempt, facts: EngineFacts, preparation: Preparation) -> EngineCheck:
+    device, children = attempt.installation.device, attempt.children
+    if (reason := reason_not_to_measure(attempt, facts)) or device is None:
+        return EngineCheck(f"Not run, since {reason}. {facts.check}")
+    attempt.lease.show_phase("Measuring the engine")
+    deadline = time.monotonic() + _LONGEST_MEASUREMENT_S
+    limited = replace(children, should_stop=lambda: children.should_stop() or time.monotonic() > deadline)
     try:
-        preparation = preparation or prepare(bench, model_path, repair=False, export_batches=True)
-        bench.lease.show_phase("Measuring the engine")
-        deadline = time.monotonic() + _LONGEST_MEASUREMENT_S
-        context = replace(
-            bench.children, should_stop=lambda: bench.children.should_stop() or time.monotonic() > deadline
-        )
-        answer = bench.ask_builder("measure", context, **preparation.model_dump(mode="json", include={"batches"}))
-        verdict = None if "not_run" in answer else _compare(bench, preparation, answer)
+        measured = attempt.run_builder(Measure(**attempt.setup({}, preparation.batches)), limited)
+        verdict = _compare(attempt, preparation, measured)
     except (ChildDied, ServiceError) as error:
-        if bench.lease.stop_reason() not in (None, "timeout"):
+        if attempt.lease.stop_reason() not in (None, "timeout"):
             raise
-        answer, verdict = (
-            {"not_run": f"the process died ({error})" if isinstance(error, ChildDied) else str(error)},
-            None,
+        reason = f"the process died ({error})" if isinstance(error, ChildDied) else str(error).rstrip(".")
+        message, hint = f"The engine was built, but not run: {reason}.", "Run it yourself before relying on it."
+        return EngineCheck(
+            f"Not run: {reason}. {facts.check}", [Finding("engine-not-measured", "warning", message, hint)]
         )
-    else:
-        bench.offer("layer-info")
-    if verdict is None:
-        message = f"The engine was built, but not run: {answer['not_run'].rstrip('.')}."
-        facts.check = f"Not run: {answer['not_run'].rstrip('.')}. {facts.check}"
-        bench.record([Finding("engine-not-measured", "warning", message, "Run it yourself before relying on it.")])
-        return
-    bench.report.layer_times_ms = answer["timing"].pop("layer_times_ms")
-    bench.report.measurement = Measurement(device=device.name, accuracy=verdict.accuracy, **answer["timing"])
-    facts.check = bench.report.measurement.engine_check
-    bench.record(verdict.findings)
+    measurement = Measurement(device=device.name, accuracy=verdict.accuracy, **measured.timing)
+    return EngineCheck(measurement.engine_check, verdict.findings, measurement, measured.layer_times_ms)
 
 
-def _compare(bench: Workbench, preparation: Preparation, answer: dict[str, Any]) -> Verdict:
-    options = bench.client.assignment.options
+def _compare(attempt: Attempt, preparation: Preparation, measured: Measured) -> Verdict:
+    options = attempt.options
     reasons = [
         options.timing_only and "its INT8 scales are invented.",
         not options.check_accuracy and CHECK_IS_OFF,
-        not answer["outputs"] and (preparation.no_reference_reason or "there are no reference outputs."),
-        answer["incomparable"] and f"{', '.join(answer['incomparable'])} has a packed layout or is quantized.",
+        not measured.outputs and (preparation.no_reference_reason or "there are no reference outputs."),
+        measured.incomparable and f"{', '.join(measured.incomparable)} has a packed layout or is quantized.",
     ]
     if reason := next((reason for reason in reasons if reason), None):
         return Verdict(accuracy=Accuracy(status="not-run", compared=EngineOutputsRequest.COMPARED, reason=reason))
     checked = [batch for batch in preparation.batches if batch.expected]
-    request = EngineOutputsRequest(batches=checked, outputs=answer["outputs"], options=options)
-    return run_task(request, Verdict, bench.children)
+    request = EngineOutputsRequest(batches=checked, outputs=measured.outputs, options=options)
+    return run_task(request, attempt.children)

@@ -29,7 +29,7 @@ class ModelCache:
         self._lock = threading.RLock()
 
     @contextmanager
-    def fetch(self, assignment: Assignment, download: Callable[[StoredFile, Path], None]) -> Iterator[Path]:
+    def fetch(self, assignment: Assignment, download: Callable[[StoredFile, Path], object]) -> Iterator[Path]:
         """Yields the .onnx file, which stays until the block ends."""
         files = {_onnx_name(assignment.onnx.sha256): assignment.onnx, **assignment.external_files}
         with self._use(assignment.model_id, sum(file.size_bytes for file in files.values())) as (folder, entry):

@@ -1,115 +1,141 @@
-"""The steps from an assignment to an engine on the worker's disk."""
+"""The steps from an assignment to an engine on the worker's disk. Each takes what it needs and returns what it made."""
 
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from engine_service.children.exchange import ChildDied
-from engine_service.errors import ServiceError
+from engine_service.children.tasks import ChildDied, run_task
+from engine_service.errors import Finding, ServiceError
 from engine_service.files import file_sha256
-from engine_service.graph.contracts import Preparation
+from engine_service.graph.contracts import Preparation, PrepareRequest
+from engine_service.wire.builds import TimingCacheUse
 from engine_service.wire.manifest import EngineFacts
-from engine_service.wire.names import OUTPUT_FILENAMES
-from engine_service.wire.work import StoredEngine
-from workers.measurement import measure_engine, reason_not_to_measure
+from workers import timing_cache
+from workers.attempt import Attempt
+from workers.builder.tasks import REFUSAL_CODES, Build
+from workers.measurement import EngineCheck, measure_engine, reason_not_to_measure
 from workers.model_cache import ModelCache
-from workers.preparation import needs_preparation, prepare
-from workers.shared_timing_cache import SharedTimingCache
-from workers.workbench import BuilderRefused, Workbench
 
 
-def run_pipeline(bench: Workbench, models: ModelCache) -> None:
-    _require_unchanged_plugins(bench)
-    bench.lease.show_phase("Fetching the model")
-    with models.fetch(bench.client.assignment, bench.download) as model_path:
-        _build_and_measure(bench, model_path)
+@dataclass
+class Engine:
+    facts: EngineFacts
+    sha256: str | None = None
+    """Of the bytes as they left the builder; None for an engine that was stored already."""
+    timing_cache: TimingCacheUse | None = None
 
 
-def _build_and_measure(bench: Workbench, model_path: Path) -> None:
-    assignment = bench.client.assignment
-    for option, file in assignment.input_files.items():
-        bench.fetch_input(option, file)
-    bench.report.checked_samples = assignment.options.check_accuracy and "samples" in assignment.input_files
-    if assignment.stored_engine and _check_stored_engine(bench, model_path, assignment.stored_engine):
-        return
-    timing_cache = SharedTimingCache(bench)
-    # The builder judges the model as it is first, so that nothing is repaired without need.
-    try:
-        preparation = _prepare_and_build(bench, model_path, timing_cache, repair=False)
-    except BuilderRefused as refusal:
-        if not assignment.repairable:
-            raise
-        bench.say(f"Refused as it is ({refusal.problem.code}); trying the repairs that fit.")
-        preparation = _prepare_and_build(bench, model_path, timing_cache, repair=True)
-    timing_cache.contribute()
-    measure_engine(bench, model_path, preparation)
-    bench.offer("engine")
-    bench.report.outcome = "succeeded"
+@dataclass
+class Results:
+    """What the steps have returned so far, so that a failure keeps what was learnt before it."""
+
+    preparation: Preparation | None = None
+    engine: Engine | None = None
+    check: EngineCheck | None = None
 
 
-def _check_stored_engine(bench: Workbench, model_path: Path, stored: StoredEngine) -> bool:
-    """Runs this request's checks on an engine that an earlier one built. Returns False if it cannot be fetched."""
-    bench.report.engine = stored.facts.model_copy(update={"check": "It was stored by an earlier build."})
-    measures = reason_not_to_measure(bench) is None
-    try:
-        if measures:
-            bench.download(stored.file, bench.children.scratch_dir / "engine")
-    except ServiceError as error:
-        if error.problem.code not in ("not-found", "blob-damaged"):
-            raise
-        return False
-    bench.say(f"The engine {stored.file.sha256} is stored already, so only its checks are run.")
-    preparation = prepare(bench, model_path, repair=stored.was_repaired, export_batches=measures)
-    bench.report.repairs, bench.report.accuracy = preparation.repairs, preparation.accuracy
-    bench.record(preparation.findings)
-    measure_engine(bench, model_path, preparation)
-    bench.report.outcome, bench.report.reused_engine = "succeeded", True
-    return True
+def run_pipeline(attempt: Attempt, models: ModelCache, results: Results) -> None:
+    assignment = attempt.client.assignment
+    _require_unchanged_plugins(attempt)
+    attempt.lease.show_phase("Fetching the model")
+    with models.fetch(assignment, attempt.download) as model_path:
+        inputs = {
+            name: attempt.download(file, attempt.path(f"given-{name}")) for name, file in assignment.input_files.items()
+        }
+        stored = _fetch_stored_engine(attempt)
+        # The builder judges the model as it is first, so that nothing is repaired without need.
+        repair = bool(stored and assignment.stored_engine and assignment.stored_engine.was_repaired)
+        while results.engine is None:
+            results.preparation = _prepare(attempt, model_path, inputs, repair=repair)
+            _raise_any_error(results.preparation.findings)
+            try:
+                results.engine = stored or _build(attempt, model_path, inputs, results.preparation)
+            except ServiceError as error:
+                if repair or not assignment.repairable or error.problem.code not in REFUSAL_CODES:
+                    raise
+                attempt.say(f"Refused as it is ({error.problem.code}); trying the repairs that fit.")
+                repair = True
+        assert results.preparation is not None
+        results.check = measure_engine(attempt, results.engine.facts, results.preparation)
+        _raise_any_error(results.check.findings)
 
 
-def _require_unchanged_plugins(bench: Workbench) -> None:
-    """Their hashes are part of the target, and so of the cache key."""
-    options, installation = bench.client.assignment.options, bench.installation
-    for name in {*options.plugins, *options.embed_plugins}:
+def _raise_any_error(findings: list[Finding]) -> None:
+    for fatal in (finding for finding in findings if finding.severity == "error"):
+        raise ServiceError(fatal.code, fatal.message, fatal.hint, fatal.evidence)
+
+
+def _require_unchanged_plugins(attempt: Attempt) -> None:
+    """Refuses a library that has changed since its hash, which is part of the cache key, was announced."""
+    installation = attempt.installation
+    for name in {*attempt.options.plugins, *attempt.options.embed_plugins}:
         if file_sha256(installation.plugin_paths[name]) != installation.target.plugins[name].sha256:
             message = f"The plugin library {name} has changed since the worker announced it."
             raise ServiceError("builder-changed", message, "Restart the worker, and submit the build again.")
 
 
-def _prepare_and_build(
-    bench: Workbench, model_path: Path, timing_cache: SharedTimingCache, *, repair: bool
-) -> Preparation | None:
-    options, target = bench.client.assignment.options, bench.installation.target
-    bench.outputs.clear()
-    bench.report.findings.clear()
-    preparation = None
-    if repair or needs_preparation(options, target):
-        calibrates = "int8" in options.precision and options.samples and not target.is_strongly_typed(options)
-        export_batches = bool(calibrates) or reason_not_to_measure(bench) is None
-        preparation = prepare(bench, model_path, repair=repair, export_batches=export_batches)
-        _keep(bench, preparation)
-    prepared = preparation or Preparation(model_path=None)
-    details: dict[str, Any] = prepared.model_dump(mode="json", include={"fp32_nodes", "batches"}) | {
-        "model_path": str(prepared.model_path or model_path),
-        "pins": [pin.model_dump() for pin in bench.client.assignment.pins],
-    }
-    timing_cache.fetch()
+def _fetch_stored_engine(attempt: Attempt) -> Engine | None:
+    """Returns the engine that an earlier build made, if the server offers one and still has it."""
+    if (stored := attempt.client.assignment.stored_engine) is None:
+        return None
     try:
-        answer = bench.ask_builder("build", **details)
-    except ChildDied as died:
-        if not timing_cache.drop_if_to_blame(died):
+        if reason_not_to_measure(attempt, stored.facts) is None:
+            attempt.download(stored.file, attempt.path("engine"))
+    except ServiceError as error:
+        if error.problem.code not in ("not-found", "blob-damaged"):
             raise
-        answer = bench.ask_builder("build", **details)
-    bench.report.engine = EngineFacts.model_validate(answer)
-    bench.engine_sha256 = answer["sha256"]
-    timing_cache.record_use(answer)
-    bench.offer("calibration-cache")
-    return preparation
+        return None
+    attempt.say(f"The engine {stored.file.sha256} is stored already, so only its checks are run.")
+    return Engine(stored.facts.model_copy(update={"check": "It was stored by an earlier build."}))
 
 
-def _keep(bench: Workbench, preparation: Preparation) -> None:
-    bench.report.repairs, bench.report.accuracy = preparation.repairs, preparation.accuracy
-    if preparation.model_path:
-        bench.outputs["prepared-model"] = preparation.model_path
-        if (data_path := preparation.model_path.with_name(OUTPUT_FILENAMES["prepared-data"])).exists():
-            bench.outputs["prepared-data"] = data_path
-    bench.record(preparation.findings)
+def _prepare(attempt: Attempt, model_path: Path, inputs: Mapping[str, Path], *, repair: bool) -> Preparation:
+    """Edits, repairs, converts and checks the graph, as far as the options ask for any of that."""
+    options, target = attempt.options, attempt.installation.target
+    types_asked = any(entry.type for entry in (*options.input_formats, *options.output_formats))
+    rewrites = options.reduced_precisions or (
+        target.is_strongly_typed(options) and (types_asked or options.layer_precisions)
+    )
+    edits = options.cut_inputs or options.cut_outputs or options.fixed_shapes
+    calibrates = "int8" in options.precision and options.samples and not target.is_strongly_typed(options)
+    request = PrepareRequest(
+        model_path=model_path,
+        output_dir=Path(tempfile.mkdtemp(dir=attempt.children.scratch_dir)),
+        options=options,
+        target=target,
+        repair=repair,
+        samples_path=inputs.get("samples"),
+        export_batches=bool(calibrates) or reason_not_to_measure(attempt) is None,
+    )
+    is_needed = repair or rewrites or edits or (options.samples and options.check_accuracy)
+    if not (is_needed or request.export_batches):
+        return Preparation(model_path=None)
+    attempt.lease.show_phase("Preparing the graph")
+    try:
+        return run_task(request, attempt.children)
+    except (ChildDied, ServiceError) as error:
+        if is_needed or attempt.lease.stop_reason():
+            raise
+        return Preparation(model_path=None, no_reference_reason=str(error))  # only the measuring is lost
+
+
+def _build(attempt: Attempt, model_path: Path, inputs: Mapping[str, Path], preparation: Preparation) -> Engine:
+    def task(files: Mapping[str, Path]) -> Build:
+        return Build(
+            **attempt.setup(files, preparation.batches),
+            model_path=str(preparation.model_path or model_path),
+            fp32_nodes=preparation.fp32_nodes,
+            pins=[pin.model_dump() for pin in attempt.client.assignment.pins],
+        )
+
+    shared = timing_cache.fetch_shared(attempt)
+    try:
+        built = attempt.run_builder(task({**inputs, **shared.inputs}))
+    except ChildDied as died:
+        if not timing_cache.is_to_blame(attempt, shared, died):
+            raise
+        attempt.say("The builder died while loading the shared timing cache; building again without it.")
+        built = attempt.run_builder(task(inputs))
+        built.timing_cache_dropped = True
+    return Engine(EngineFacts.model_validate(built.facts), built.sha256, timing_cache.share(attempt, shared, built))

@@ -8,6 +8,7 @@ from typing import Any
 
 from engine_service.errors import Evidence, ServiceError
 from engine_service.options.compatibility import Machine
+from workers.builder.tasks import ListDevices, ListRuntimes
 from workers.discovery import Host, Prober, builder_pythons
 
 
@@ -17,9 +18,9 @@ def find_machines(pythons: str, compute_capability: int | None) -> list[Machine]
     with tempfile.TemporaryDirectory() as folder:
         for python in builder_pythons(pythons):
             prober = Prober(python, [], Path(folder), host)
-            devices = prober.ask("GPUs", None, task="devices").get("devices") or _gpus_from_nvidia_smi()
+            devices = prober.find("GPUs", ListDevices()) or _gpus_from_nvidia_smi()
             gpu = {"compute_capability": compute_capability} if compute_capability else _first_gpu(devices)
-            for runtime in prober.ask("Runtimes", None, task="runtimes").get("runtimes", []):
+            for runtime in prober.find("Runtimes", ListRuntimes()):
                 machines.append(Machine(**runtime, **gpu))
     if not machines or not any(machine.compute_capability for machine in machines):
         lacking = "no GPU" if machines else "no TensorRT or TensorRT-RTX runtime for Python"

@@ -14,9 +14,9 @@ from engine_service.client.work import WorkerClient
 from engine_service.errors import ServiceError
 from engine_service.wakeups import WAKE_TASK, create_celery_app, queue_name
 from engine_service.wire.work import Announcement
-from workers.attempt import run_attempt
 from workers.discovery import Device, Installation
 from workers.model_cache import ModelCache
+from workers.reporting import run_attempt
 from workers.settings import WorkerSettings
 
 logger = logging.getLogger(__name__)

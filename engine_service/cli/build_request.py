@@ -10,17 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from engine_service.client.local_files import HashedFile
+from engine_service.client.local_files import HashedFile, is_path
 from engine_service.errors import ServiceError
 from engine_service.json_text import read_options_file
 from engine_service.options.command_line import split_command_line
 from engine_service.options.trtexec import parse_flags
-from engine_service.options.trtexec_flags import CLIENT_FILES, UPLOADED_FILES
+from engine_service.options.trtexec_flags import UPLOADED_FILES
 
 if TYPE_CHECKING:
     from engine_service.client.documents import DocumentClient
 
-_PROGRAM_NAMES = ("trtexec", "trtexec.exe", "tensorrt_rtx", "tensorrt_rtx.exe")
 TAKES_TRTEXEC_FLAGS = {"ignore_unknown_options": True}
 
 
@@ -36,34 +35,29 @@ class Request:
 
     @classmethod
     def read(cls, words: tuple[str, ...], pasted: str, options_file: Path | None) -> "Request":
-        all_words = [*words, *split_command_line(pasted)]
-        parsed = parse_flags(all_words)
-        files = {flag: Path(path).expanduser() for flag, path in parsed.files.items()}
-        arguments = [word for word in parsed.arguments if Path(word).name not in _PROGRAM_NAMES]
+        parsed = parse_flags([*words, *split_command_line(pasted)], names_only=True)
+        files, arguments = {flag: Path(path).expanduser() for flag, path in parsed.files.items()}, parsed.arguments
         if len(arguments) > 1 or not (arguments or "onnx" in files):
             found = f"found {', '.join(arguments)}" if arguments else "found none"
             hint = "Give the .onnx file first, and join each trtexec flag to its value with '=', as in --workspace=2G."
             raise ServiceError("invalid-request", f"Expected one model file, and {found}.", hint)
         for flag in files.keys() & {"saveEngine", "exportLayerInfo", "timingCacheFile"}:
             _require_writable(files[flag])
-        local_flags = tuple(f"--{flag}=" for flag in (*CLIENT_FILES, *UPLOADED_FILES))
-        sent = [word for word in parsed.words if not word.startswith(local_flags)]
+        sent = [word for word in parsed.words if word[2:].partition("=")[0] not in files]
         model_path = Path(arguments[0]) if arguments else files["onnx"]
         model_path.open("rb").close()
         options = read_options_file(options_file) if options_file else {}
+        for name in UPLOADED_FILES.values():  # as the options file is read from anywhere, its paths start beside it
+            if options_file and is_path(options.get(name)):
+                options[name] = options_file.parent / Path(options[name]).expanduser()
+        options |= {name: files[flag] for flag, name in UPLOADED_FILES.items() if flag in files}
         return cls(HashedFile(model_path), shlex.join(sent), options, files)
 
     def upload(self, client: "DocumentClient") -> dict[str, Any]:
         """Returns the fields of the request that name what was uploaded."""
-        options = dict(self.options)
-        for flag, option in UPLOADED_FILES.items():
-            if flag in self.files:
-                # As with trtexec, a timing cache that does not exist yet starts empty.
-                is_new = flag == "timingCacheFile" and not self.files[flag].exists()
-                options[option] = client.upload_file(os.devnull if is_new else self.files[flag])["sha256"]
         return {
             "model": client.upload_model(self.model)["id"],
-            "options": options,
+            "options": client.upload_option_files(self.options),
             "trtexec": self.flags,
             "target": self.target,
         }

@@ -1,19 +1,40 @@
-"""The typed HTTP client that users, the CLI and workers share."""
+"""The HTTP client, and the types that it takes and returns."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
-from engine_service.errors import ServerUnreachable, ServiceError
+from engine_service.errors import Evidence, Finding, Problem, ServerUnreachable, ServiceError
 
 if TYPE_CHECKING:
-    from engine_service.client.history import Client
+    from engine_service.buildlog.report import Candidate, Layer, Run
+    from engine_service.client.client import Client
+    from engine_service.findings.difference import Difference
+    from engine_service.graph.contracts import Accuracy, Repair
+    from engine_service.options.build_options import BuildOptions
+    from engine_service.options.compatibility import Machine
+    from engine_service.options.routing import TargetRequirements
+    from engine_service.options.targets import Target
+    from engine_service.wire.admin import CleanUp
+    from engine_service.wire.builds import Build, Check, Measurement
+    from engine_service.wire.common import Page, StoredFile
+    from engine_service.wire.delivery import Match
+    from engine_service.wire.manifest import Manifest
+    from engine_service.wire.models import Model
+    from engine_service.wire.sweeps import Sweep, SweepCell, SweepSummary
+    from engine_service.wire.tactics import LayerHistory, MissedTactic, TacticHit
+    from engine_service.wire.work import TargetStatus, Worker
 
-__all__ = ["Client", "ServerUnreachable", "ServiceError"]
+__all__ = [
+    "Accuracy", "Build", "BuildOptions", "Candidate", "Check", "CleanUp", "Client", "Difference", "Evidence",
+    "Finding", "Layer", "LayerHistory", "Machine", "Manifest", "Match", "Measurement", "MissedTactic", "Model", "Page",
+    "Problem", "Repair", "Run", "ServerUnreachable", "ServiceError", "StoredFile", "Sweep", "SweepCell",
+    "SweepSummary", "TacticHit", "Target", "TargetRequirements", "TargetStatus", "Worker",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> object:
-    """The typed client loads at first use, so that `documents` can be imported without it."""
-    if name != "Client":
+    """Loads the typed client at first use, so that `documents` can be imported without pydantic."""
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from engine_service.client.history import Client
-
-    return Client
+    modules = ("client.client", "graph.contracts", "options.targets", "wire.builds", "wire.sweeps")
+    return next(vars(found)[name] for each in modules if name in vars(found := import_module(f"engine_service.{each}")))

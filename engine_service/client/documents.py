@@ -3,16 +3,18 @@
 `engine-service build` uses these alone, and so starts without pydantic. The typed client wraps them.
 """
 
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from engine_service.client.local_files import HashedFile, StrPath, default_name
+from engine_service.client.local_files import HashedFile, StrPath, default_name, is_path
 from engine_service.client.patience import Patience
 from engine_service.client.transport import Transport, segment
 from engine_service.errors import ServiceError
 from engine_service.graph.locations import safe_location
+from engine_service.options.trtexec_flags import UPLOADED_FILES
 from engine_service.settings import limit_exceeded
 from engine_service.wire.names import ACTIVE_STATES, OUTPUT_FILENAMES
 
@@ -46,6 +48,14 @@ class DocumentClient:
 
     def upload_file(self, path: StrPath) -> Document:
         return self._upload_once("/files", HashedFile(path), {})
+
+    def upload_option_files(self, options: Mapping[str, Any]) -> Document:
+        """Uploads the files that the options name by path, and returns the options with their hashes instead."""
+        uploaded = dict(options)
+        for name in (name for name in UPLOADED_FILES.values() if is_path(options.get(name))):
+            is_new = name == "timing_cache" and not os.path.exists(options[name])  # it starts empty, as in trtexec
+            uploaded[name] = self.upload_file(os.devnull if is_new else options[name])["sha256"]
+        return uploaded
 
     def _upload_once(self, collection: str, file: HashedFile, params: Mapping[str, str]) -> Document:
         size_bytes = file.path.stat().st_size

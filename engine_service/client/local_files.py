@@ -1,6 +1,7 @@
 """The client's own files: those that it sends, and those that it saves."""
 
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -46,3 +47,8 @@ def atomic_file(destination: Path) -> Iterator[Path]:
         os.replace(partial_path, destination)
     finally:
         partial_path.unlink(missing_ok=True)
+
+
+def is_path(value: object) -> bool:
+    """Returns whether a file option's value is a path, and not the SHA-256 of a file that is uploaded already."""
+    return isinstance(value, os.PathLike) or (isinstance(value, str) and not re.fullmatch("[0-9a-f]{64}", value))

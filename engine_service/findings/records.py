@@ -1,17 +1,15 @@
-"""Turns a log into records that can be stored one at a time. Run as a module, it does so in a child process."""
+"""Turns a log into records that can be stored one at a time."""
 
 import json
-import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from engine_service.buildlog.decoding import decode
 from engine_service.buildlog.reader import read_report
 from engine_service.buildlog.report import Candidate, Layer, Run
-from engine_service.errors import ServiceError
 from engine_service.files import read_pieces
 from engine_service.findings.difference import run_figures
 from engine_service.findings.explain import explain, explain_own_build
@@ -94,30 +92,31 @@ def _tactic_uses(run: Run) -> list[Record]:
     return list(reversed(uses.values()))  # searches go newest row first, and should meet the used ones first
 
 
-def _convert(
-    log_path: str,
-    records_path: str,
-    text_path: str | None,
-    layer_info_path: str | None,
-    succeeded: bool | None,
-    max_bytes: int,
-) -> None:
-    content = partial(read_pieces, Path(log_path))
-    if succeeded is None:
-        runs = explain(content(), max_text_bytes=max_bytes).runs
+@dataclass
+class RecordsRequest:
+    """The task that parses a log, and writes its records as lines of JSON."""
+
+    function: ClassVar = "engine_service.findings.records:write_records"
+    result_type: ClassVar = Path
+
+    log_path: Path
+    max_bytes: int
+    succeeded: bool | None = None
+    """The outcome, for the log of one of our own attempts."""
+    layer_info_path: Path | None = None
+    text_path: Path | None = None
+    """Where to write the log's decoded text too."""
+
+
+def write_records(task: RecordsRequest) -> Path:
+    content, records_path = partial(read_pieces, task.log_path), task.log_path.with_name("records")
+    if task.succeeded is None:
+        runs = explain(content(), max_text_bytes=task.max_bytes).runs
     else:
-        runs = [own_run(content(), succeeded, Path(layer_info_path) if layer_info_path else None)]
-    with open(records_path, "w", encoding="utf-8") as records:
+        runs = [own_run(content(), task.succeeded, task.layer_info_path)]
+    with records_path.open("w", encoding="utf-8") as records:
         records.writelines(json.dumps(record) + "\n" for record in as_records(runs))
-    if text_path:
-        with open(text_path, "w", encoding="utf-8", errors="replace", newline="") as text:
-            text.writelines(decode(content(), max_text_bytes=max_bytes))
-
-
-if __name__ == "__main__":
-    answer = {}
-    try:
-        _convert(**json.loads(Path(sys.argv[1]).read_bytes()))
-    except ServiceError as error:
-        answer = {"error": asdict(error.problem)}
-    Path(sys.argv[2]).write_text(json.dumps(answer), encoding="utf-8")
+    if task.text_path:
+        with task.text_path.open("w", encoding="utf-8", errors="replace", newline="") as text:
+            text.writelines(decode(content(), max_text_bytes=task.max_bytes))
+    return records_path

@@ -41,22 +41,19 @@ class ModelDescription(BaseModel):
     external_files: list[ExternalFile]
 
 
-class UnpackRequest(BaseModel):
-    archive_path: Path
-    output_dir: Path
-    max_bytes: int
-
-
 class Unpacked(BaseModel):
     model_path: Path
     files: dict[str, Path]
     """By location, relative to the model."""
 
 
-class DescribeRequest(BaseModel):
-    model_path: Path
-    outline_path: Path
-    """Where to write the graph without its weights, which is all that preflight reads."""
+class UnpackRequest(BaseModel):
+    function: ClassVar = "engine_service.graph.archives:unpack"
+    result_type: ClassVar = Unpacked
+
+    archive_path: Path
+    output_dir: Path
+    max_bytes: int
 
 
 class Described(BaseModel):
@@ -65,13 +62,13 @@ class Described(BaseModel):
     """The same for files that differ only in doc strings, metadata, producer and the names of their data files."""
 
 
-class PreflightRequest(BaseModel):
+class DescribeRequest(BaseModel):
+    function: ClassVar = "engine_service.graph.describe:describe"
+    result_type: ClassVar = Described
+
+    model_path: Path
     outline_path: Path
-    file_sizes_bytes: dict[str, int]
-    """The external data files that came with the model, by location."""
-    options: BuildOptions
-    target: Target
-    samples_path: Path | None = None
+    """Where to write the graph without its weights, which is all that preflight reads."""
 
 
 class Preflight(BaseModel):
@@ -85,6 +82,18 @@ class Preflight(BaseModel):
     @property
     def is_complete(self) -> bool:
         return all(finding.code != "check-skipped" for finding in self.findings)
+
+
+class PreflightRequest(BaseModel):
+    function: ClassVar = "engine_service.graph.preflight.run:preflight"
+    result_type: ClassVar = Preflight
+
+    outline_path: Path
+    file_sizes_bytes: dict[str, int]
+    """The external data files that came with the model, by location."""
+    options: BuildOptions
+    target: Target
+    samples_path: Path | None = None
 
 
 class OutputError(BaseModel):
@@ -124,19 +133,6 @@ class Repair(BaseModel):
     check: Accuracy | None = None
 
 
-class PrepareRequest(BaseModel):
-    model_path: Path
-    """External data lies beside it."""
-    output_dir: Path
-    options: BuildOptions
-    target: Target
-    repair: bool
-    """The builder has rejected the model as it is."""
-    samples_path: Path | None = None
-    export_batches: bool = False
-    """The builder's process will calibrate or run the engine, and needs inputs and reference outputs."""
-
-
 class Batch(BaseModel):
     """One set of inputs that fits the first profile, as .npy files by tensor name."""
 
@@ -158,15 +154,34 @@ class Preparation(BaseModel):
     """Why no batch has expected outputs."""
 
 
+class PrepareRequest(BaseModel):
+    function: ClassVar = "engine_service.graph.prepare:prepare"
+    result_type: ClassVar = Preparation
+
+    model_path: Path
+    """External data lies beside it."""
+    output_dir: Path
+    options: BuildOptions
+    target: Target
+    repair: bool
+    """The builder has rejected the model as it is."""
+    samples_path: Path | None = None
+    export_batches: bool = False
+    """The builder's process will calibrate or run the engine, and needs inputs and reference outputs."""
+
+
+class Verdict(BaseModel):
+    accuracy: Accuracy
+    findings: list[Finding] = []
+
+
 class EngineOutputsRequest(BaseModel):
+    function: ClassVar = "engine_service.graph.engine_outputs:compare_engine_outputs"
+    result_type: ClassVar = Verdict
+
     COMPARED: ClassVar[str] = "the engine against the unconverted model under ONNX Runtime"
 
     batches: list[Batch]
     outputs: list[dict[str, Path]]
     """What the engine computed for each batch."""
     options: BuildOptions
-
-
-class Verdict(BaseModel):
-    accuracy: Accuracy
-    findings: list[Finding] = []

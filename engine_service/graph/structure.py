@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -72,12 +72,12 @@ def sort_nodes(graph: GraphProto) -> None:
         set_nodes(graph, [nodes[index] for index in order])
 
 
-def drop_unused(graph: GraphProto) -> set[str]:
-    """Removes the nodes and constants that no output of a sorted graph needs. Returns the tensors that are needed."""
+def drop_unused(graph: GraphProto, given: Collection[str] = ()) -> set[str]:
+    """Removes what no output of a sorted graph needs, if the `given` tensors are supplied. Returns those needed."""
     needed = {value.name for value in graph.output}
     for index in reversed(range(len(graph.node))):
         node = graph.node[index]
-        if needed.isdisjoint(node.output):
+        if needed.isdisjoint(name for name in node.output if name not in given):
             del graph.node[index]
             continue
         for inner in subgraphs(node):

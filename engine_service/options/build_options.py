@@ -1,10 +1,11 @@
 """The typed build options. Validation also normalises, so that equivalent spellings compare equal."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from engine_service.errors import ServiceError
 from engine_service.options.layer_patterns import LAYER_OPTIONS
@@ -19,11 +20,13 @@ TensorFormat = Literal[
 ]
 TacticSource = Literal["CUBLAS", "CUBLAS_LT", "CUDNN", "EDGE_MASK_CONVOLUTIONS", "JIT_CONVOLUTIONS"]
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+FileName = Annotated[str, BeforeValidator(lambda given: str(given) if isinstance(given, os.PathLike) else given)]
+"""The SHA-256 of an uploaded file. The Python client also takes a path, and uploads the file."""
 SizeBytes = Annotated[int, Field(ge=0, lt=2**63, strict=True), WHOLE_NUMBER]
 Count = Annotated[int, Field(ge=0, lt=2**31, strict=True), WHOLE_NUMBER]
 
 FILE_OPTIONS = ("samples", "calibration_cache", "timing_cache")
-"""Options whose value is the SHA-256 of an uploaded file."""
+"""Options whose value is a file."""
 
 _DLA_POOLS = ("dla_sram_bytes", "dla_local_dram_bytes", "dla_global_dram_bytes")
 _DEFAULT_OPTIMIZATION_LEVEL = 3
@@ -58,9 +61,9 @@ class BuildOptions(BaseModel):
     """One entry for all inputs, or one each."""
     output_formats: list[IOFormat] = []
 
-    samples: Sha256 | None = None
+    samples: FileName | None = None
     """An uploaded .npz or .npy file of inputs, for INT8 calibration and the accuracy check."""
-    calibration_cache: Sha256 | None = None
+    calibration_cache: FileName | None = None
     calibration_shapes: Profile = {}
     calibration_profile: Count | None = None
     timing_only: bool = False
@@ -111,7 +114,7 @@ class BuildOptions(BaseModel):
     monitor_memory: bool = False
     distributive_independence: bool = False
 
-    timing_cache: Sha256 | None = None
+    timing_cache: FileName | None = None
     """An uploaded timing cache to start from."""
     shared_timing_cache: bool = True
     builder_cache: bool = True
@@ -290,6 +293,8 @@ def merge_options(typed: BuildOptions, from_flags: Mapping[str, Any]) -> BuildOp
 def _missing_prerequisites(options: BuildOptions) -> Iterator[str]:
     """Known only after the merge, since a flag may supply what a typed option needs, as in `--int8 --calib=FILE`."""
     asked = options.non_defaults()
+    for name in (name for name in FILE_OPTIONS if name in asked and not re.fullmatch("[0-9a-f]{64}", asked[name])):
+        yield f"{name} is a path, which the server cannot read; upload the file to /api/v1/files and give its sha256"
     needs = dict.fromkeys(("gpu_fallback", "dla_standalone", *_DLA_POOLS), "dla_core")
     for name, needed in (needs | {"exclude_lean_runtime": "version_compatible"}).items():
         if name in asked and needed not in asked:

@@ -5,7 +5,7 @@ import re
 from engine_service.errors import ServiceError
 
 _CONTINUATION = re.compile(r"[\\^`][ \t]*\r?\n")
-_PROGRAM = re.compile(r"""(?:^|[\s/\\"'])(?:trtexec|tensorrt_rtx)(?:\.exe)?["']?(?=\s|$)""")
+PROGRAM = re.compile(r"""(?:^|[\s/\\"'])(?:trtexec|tensorrt_rtx)(?:\.exe)?["']?(?=\s|$)""")
 _FIRST_FLAG = re.compile(r"""(?:^|\s)["']?--\w""")
 _SHELL_OPERATOR = re.compile(r"\d?[<>]|[|;&#]")
 _TYPOGRAPHY = str.maketrans(
@@ -25,7 +25,7 @@ def split_command_line(text: str) -> list[str]:
     """Drop the prompt, banner or program before the flags, and any redirection or pipe after them."""
     text = _LONG_DASH.sub("--", _CONTINUATION.sub(" ", text.translate(_TYPOGRAPHY)))
     first_flag = _FIRST_FLAG.search(text)
-    programs = list(_PROGRAM.finditer(text)) if not first_flag else list(_PROGRAM.finditer(text[: first_flag.start()]))
+    programs = list(PROGRAM.finditer(text)) if not first_flag else list(PROGRAM.finditer(text[: first_flag.start()]))
     if programs:
         text = text[programs[-1].end() :]
     words = _split_words(text)

@@ -8,6 +8,7 @@ from typing import Any
 
 from engine_service.errors import Evidence, Finding, ServiceError, did_you_mean
 from engine_service.options import trtexec_flags as table
+from engine_service.options.command_line import PROGRAM
 from engine_service.options.shape_text import parse_shape
 from engine_service.options.sizes import format_size, parse_size_bytes
 
@@ -15,7 +16,7 @@ _BOUNDS = ("min", "opt", "max")
 _MOST_SHAPES = 10_000
 _MOST_BAD_FLAGS, _LONGEST_QUOTE = 20, 500
 # These also take their value after a space, which trtexec's own flags never do.
-_OWN_VALUE_FLAGS = (
+_OWN_VALUE_FLAGS = {
     "dim",
     "fix-shapes",
     "keep-fp32",
@@ -24,7 +25,7 @@ _OWN_VALUE_FLAGS = (
     "samples",
     "cut-inputs",
     "cut-outputs",
-)
+}
 
 
 @dataclass
@@ -40,14 +41,17 @@ class ParsedFlags:
     """The flags, each as one word."""
 
 
-def parse_flags(words: Sequence[str]) -> ParsedFlags:
-    """Refuses with every bad flag at once."""
-    reader = _FlagReader()
+def parse_flags(words: Sequence[str], *, names_only: bool = False) -> ParsedFlags:
+    """Reads the flags, and refuses with every bad one at once.
+
+    A client needs `names_only`: it finds the files and any unknown flag, and leaves the values to the server.
+    """
+    reader = _FlagReader(names_only)
     mistakes = []
     remaining = iter(words)
     for word in remaining:
         if not word.startswith("-"):
-            reader.parsed.arguments.append(word)
+            reader.parsed.arguments += [] if PROGRAM.search(word.replace(" ", "_")) else [word]
             continue
         flag, equals, value = word.removeprefix("--").partition("=")
         if not equals and flag in _OWN_VALUE_FLAGS:
@@ -60,12 +64,8 @@ def parse_flags(words: Sequence[str]) -> ParsedFlags:
             if len(mistakes) == _MOST_BAD_FLAGS:
                 break
     if mistakes:
-        raise ServiceError(
-            "invalid-options",
-            "; ".join(f"{mistake.subject}: {mistake.text}" for mistake in mistakes),
-            "Correct or remove those flags.",
-            mistakes,
-        )
+        message = "; ".join(f"{mistake.subject}: {mistake.text}" for mistake in mistakes)
+        raise ServiceError("invalid-options", message, "Correct or remove those flags.", mistakes)
     return reader.finish()
 
 
@@ -111,7 +111,8 @@ def _choose(value: str, choices: dict[str, str]) -> str:
 
 
 class _FlagReader:
-    def __init__(self) -> None:
+    def __init__(self, names_only: bool) -> None:
+        self._names_only = names_only
         self.parsed = ParsedFlags()
         self._options = self.parsed.options
         self._profiles: dict[int, dict[str, dict[str, list[int]]]] = defaultdict(dict)
@@ -122,7 +123,7 @@ class _FlagReader:
             **dict.fromkeys(table.INTEGERS, self._read_integer),
             **dict.fromkeys(table.CHOICES, self._read_choice),
             **dict.fromkeys([*table.NAME_LISTS, *table.PLUGIN_LISTS], self._read_names),
-            **dict.fromkeys([*table.UPLOADED_FILES, *table.CLIENT_FILES], self.parsed.files.__setitem__),
+            **dict.fromkeys(table.FILE_FLAGS, self.parsed.files.__setitem__),
             **dict.fromkeys([f"{bound}Shapes{use}" for bound in _BOUNDS for use in ("", "Calib")], self._read_bound),
             **dict.fromkeys(["workspace", "memPoolSize"], self._read_pools),
             **dict.fromkeys(["layerPrecisions", "layerOutputTypes", "layerDeviceTypes"], self._read_layer_settings),
@@ -144,7 +145,8 @@ class _FlagReader:
         if flag in self._value_readers:
             if not value:
                 raise ValueError(f"it needs a value after '=', as in --{flag}=VALUE")
-            self._value_readers[flag](flag, value)
+            if not self._names_only or flag in table.FILE_FLAGS:
+                self._value_readers[flag](flag, value)
         elif flag in self._switches:
             if value.lower() not in ("", "1", "true"):
                 raise ValueError(

@@ -100,7 +100,7 @@ PLUGIN_LISTS = {
 
 # Flags that name a file on the client's machine: those it uploads, and those it reads or writes itself.
 UPLOADED_FILES = {"calib": "calibration_cache", "timingCacheFile": "timing_cache", "samples": "samples"}
-CLIENT_FILES = ("onnx", "saveEngine", "exportLayerInfo")
+FILE_FLAGS = (*UPLOADED_FILES, "onnx", "saveEngine", "exportLayerInfo")
 
 
 def _each(flags: str, reason: str) -> dict[str, str]:

@@ -20,10 +20,10 @@ import uvicorn
 
 from engine_service.api.access import Access, is_loopback
 from engine_service.api.app import create_api
+from engine_service.children.tasks import fork_server
 from engine_service.client.transport import Transport
 from engine_service.dashboard.pages import add_dashboard
 from engine_service.errors import ServiceError
-from engine_service.graph.tasks import fork_server
 from engine_service.processes.data_folder import DataFolder, ServerAddress, try_lock
 from engine_service.processes.scratch import scratch_folder
 from engine_service.processes.service_log import start_logging

@@ -97,7 +97,7 @@ def test_a_refused_form_keeps_none_of_its_files(empty_server, tmp_path):
     [
         (b"", "The body is empty"),
         (b'{"model": ', "not valid JSON"),
-        (b'{"model": "m",}', "a comma follows the last item"),
+        (b'{"model": "m",}', "line 1, column 1"),
         (b'{"model": "m", "trtexec": "--fp16", "trtexec": "--refit"}', "'trtexec' two different values"),
         ('{"model": "m", "name": "café"}'.encode("cp1252"), "not UTF-8"),
     ],

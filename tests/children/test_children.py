@@ -7,9 +7,8 @@ import tempfile
 import psutil
 import pytest
 
-from engine_service.children.exchange import ChildContext, ChildDied
-from engine_service.graph.contracts import Described, DescribeRequest
-from engine_service.graph.tasks import run_task
+from engine_service.children.tasks import ChildContext, ChildDied, run_task
+from engine_service.graph.contracts import DescribeRequest
 from tests import models
 from tests.servers import eventually, has_ended
 
@@ -17,14 +16,14 @@ from tests.servers import eventually, has_ended
 def describe(folder, path, memory_limit_bytes=1 << 40, should_stop=lambda: False):
     with tempfile.TemporaryFile() as output:
         request = DescribeRequest(model_path=path, outline_path=folder / "outline")
-        return run_task(request, Described, ChildContext(folder, output, memory_limit_bytes, should_stop)).description
+        return run_task(request, ChildContext(folder, output, memory_limit_bytes, should_stop)).description
 
 
 def fork_server():
     (found,) = [
         child
         for child in psutil.Process().children()
-        if not has_ended(child) and "engine_service.graph" in child.cmdline()
+        if not has_ended(child) and "engine_service.children" in child.cmdline()
     ]
     return found
 

@@ -74,26 +74,23 @@ class Adapter:
         self.hardware = Hardware(VERSIONS[version], gpu="Test GPU", **hardware)
         for name, module in self.hardware.modules().items():
             monkeypatch.setitem(sys.modules, name, module)
-        (device,) = main.answer({"task": "devices"})["result"]["devices"]
-        found = main.answer({"task": "probe", "builder": "tensorrt", "device": device})
-        self.target = Target.model_validate(found["result"]["target"])
+        (device,) = main.answer({"task": "ListDevices", "fields": {}})["result"]["items"]
+        found = main.answer({"task": "ProbeBuilder", "fields": {"builder": "tensorrt", "device": device}})
+        self.target = Target.model_validate(found["result"]["items"][0])
         self.model_path = models.small(folder)
 
     def ask(self, task, options, **details):
         request = {
-            "task": task,
             "target": self.target.model_dump(),
             "options": options.non_defaults() | {"profiling_verbosity": options.profiling_verbosity},
-            "model_path": str(self.model_path),
             "work_dir": str(self.folder),
             "phase_path": str(self.folder / "phase"),
             "plugin_paths": {},
             "input_paths": {},
-            "fp32_nodes": [],
             "batches": [],
-            "pins": [],
         }
-        answer = main.answer(request | details)
+        request |= {"model_path": str(self.model_path), "fp32_nodes": [], "pins": []} if task == "build" else {}
+        answer = main.answer({"task": task.capitalize(), "fields": request | details})
         assert self.hardware.contexts == 0
         assert "context_released" not in self.hardware.seen
         return answer
@@ -228,7 +225,7 @@ def test_running_with_a_shape_tensor_and_an_output_that_depends_on_the_data(adap
         y = Reshape (x, size)\n data_dependent = NonZero (x) }"""
     running.model_path = models.save(models.from_text(body), tmp_path)
     options = flags("--minShapes=x:1x4,size:2x2 --maxShapes=x:2x4,size:4x2 --vc")
-    assert running.ask("build", options)["result"]["inputs"][1]["is_shape_tensor"]
+    assert running.ask("build", options)["result"]["facts"]["inputs"][1]["is_shape_tensor"]
     (profile,) = running.hardware.seen["config"]._profiles
     assert (list(profile._shapes), profile._shape_values) == (["x"], {"size": [[2, 2], [4, 2], [4, 2]]})
 
@@ -259,7 +256,9 @@ def test_an_output_that_is_a_shape_tensor_and_inputs_that_do_not_fit(adapter, tm
     running.hardware.seen["is_alive"] = is_alive
     result = running.ask("measure", options, batches=[running.batch(a=a, b=a)])["result"]
     assert np.load(result["outputs"][0]["size"]).tolist() == [3]
-    assert "not_run" in running.ask("measure", options, batches=[running.batch(a=a, b=a[:2])])["result"]
+    assert (
+        running.ask("measure", options, batches=[running.batch(a=a, b=a[:2])])["error"]["code"] == "engine-not-measured"
+    )
 
 
 def test_a_precision_pattern_passes_over_layers_that_read_a_shape(adapter, tmp_path):

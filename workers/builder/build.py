@@ -19,24 +19,26 @@ from .pinning import TacticTable, make_selector
 from .precision import invent_ranges, is_quantized, set_precision
 from .profiles import add_profiles
 from .session import Session
+from .tasks import Build, Built
 from .timing_cache import attach_cache, save_cache
 
 ENGINE_FILENAME = "engine"
 _SEE_LOG = "The log has the builder's own words."
 
 
-def build(request: dict[str, Any]) -> dict[str, Any]:
-    session = Session(request)
+def build(task: Build) -> Built:
+    session = Session(task)
     session.open_run()
     session.load_plugins(sorted({*session.options.get("plugins", []), *session.options.get("embed_plugins", [])}))
     with ExitStack() as stack:
-        return _Build(session, stack).run()
+        return _Build(task, session, stack).run()
 
 
 class _Build:
     """Holds each object that TensorRT borrows until the build is over."""
 
-    def __init__(self, session: Session, stack: ExitStack) -> None:
+    def __init__(self, task: Build, session: Session, stack: ExitStack) -> None:
+        self.task = task
         self.session, self.options, self.dialect, self._stack = session, session.options, session.dialect, stack
         self.builder = session.trt.Builder(session.logger)
         self.config = self.builder.create_builder_config()
@@ -46,7 +48,7 @@ class _Build:
         self._calibration: Any = None
         self._borrowed: list[Any] = []
 
-    def run(self) -> dict[str, Any]:
+    def run(self) -> Built:
         session = self.session
         self._without_errors(self._configure_builder)
         self._parse()
@@ -57,22 +59,20 @@ class _Build:
         cache, was_dropped = attach_cache(session, self.config) if uses_cache else (None, False)
         started_at = time.monotonic()
         sha256 = self._run_builder()
-        if tactics and tactics.apply(session.trt, cache, session.request["pins"]):
+        if tactics and tactics.apply(session.trt, cache, self.task.pins):
             session.open_run()
             sha256 = self._run_builder()
         if uses_cache:
             save_cache(session, self.config)
         is_loadable = bool(self.options.get("dla_standalone"))  # for cuDLA; it has no TensorRT header
         capabilities = set() if is_loadable else set(check_header(self.dialect, self.engine_path))
-        return {
-            "sha256": sha256,
+        facts = {
             "inputs": [_describe(tensor) for tensor in inputs_of(self.network)],
             "outputs": [_describe(tensor) for tensor in outputs_of(self.network)],
             "compute_capabilities": sorted(capabilities - session.logger.excluded_capabilities),
             "check": "It has no header to check." if is_loadable else "Its header is in order.",
-            "builder_time_s": time.monotonic() - started_at,
-            "timing_cache_dropped": was_dropped,
         }
+        return Built(sha256, facts, time.monotonic() - started_at, was_dropped)
 
     def _without_errors(self, step: Callable[[], None]) -> None:
         """Some setters have no getter, and only log that they refused."""
@@ -99,17 +99,17 @@ class _Build:
 
     def _parse(self) -> None:
         self.session.show_phase("Parsing the model")
-        if self.parser.parse_from_file(self.session.request["model_path"]):
+        if self.parser.parse_from_file(self.task.model_path):
             return
         errors = [str(self.parser.get_error(index)) for index in range(self.parser.num_errors)]
         for error in errors:
             say(error, "E")
         message = f"The ONNX parser rejected the model: {errors[0] if errors else 'it gave no reason'}"
-        raise BuildFailure("parse-failed", message, _SEE_LOG, see_log=True)
+        raise BuildFailure("parse-failed", message, _SEE_LOG)
 
     def _embed_plugins(self) -> None:
         options = self.options
-        paths = {self.session.request["plugin_paths"][name] for name in options.get("embed_plugins", [])}
+        paths = {self.session.setup.plugin_paths[name] for name in options.get("embed_plugins", [])}
         if options.get("version_compatible"):
             # The parser makes some operators from TensorRT's own plugins, which the lean runtime lacks.
             for path in self.parser.get_used_vc_plugin_libraries():
@@ -124,7 +124,7 @@ class _Build:
     def _configure_network(self) -> None:
         session, dialect, options, network = self.session, self.dialect, self.options, self.network
         if not session.is_strongly_typed:
-            set_precision(dialect, network, self.config, options, session.request["fp32_nodes"])
+            set_precision(dialect, network, self.config, options, self.task.fp32_nodes)
         apply_formats(dialect, network, options, strongly_typed=session.is_strongly_typed)
         mark_debug_tensors(network, options)
         place_layers(dialect, network, self.config, options.get("layer_devices", {}))
@@ -149,7 +149,7 @@ class _Build:
     def _prepare_pinning(self) -> TacticTable | None:
         """An editable cache is filled by a first build, edited, and then used by a second."""
         if not self.dialect.has("BuilderFlag", "EDITABLE_TIMING_CACHE"):
-            selector = self.config.algorithm_selector = make_selector(self.session.trt, self.session.request["pins"])
+            selector = self.config.algorithm_selector = make_selector(self.session.trt, self.task.pins)
             self._borrowed.append(selector)
             return None
         set_flag(self.dialect, self.config, "EDITABLE_TIMING_CACHE", "pin_tactics")
@@ -162,7 +162,7 @@ class _Build:
         session, monitor = self.session, None
         session.show_phase("Building engine")
         if self.dialect.has("IBuilderConfig", "progress_monitor"):
-            monitor = make_progress_monitor(session.trt, Path(session.request["phase_path"]))
+            monitor = make_progress_monitor(session.trt, Path(session.setup.phase_path))
             self.config.progress_monitor = monitor
             self._borrowed.append(monitor)
         errors_before = len(session.logger.errors)
@@ -175,7 +175,7 @@ class _Build:
             self._calibration.check()
         if sha256 is None:
             reason = next(iter(session.logger.errors[errors_before:]), "it gave no reason")
-            raise BuildFailure("build-failed", f"The builder made no engine: {reason}", _SEE_LOG, see_log=True)
+            raise BuildFailure("build-failed", f"The builder made no engine: {reason}", _SEE_LOG)
         return sha256
 
 

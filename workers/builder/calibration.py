@@ -23,10 +23,8 @@ class Calibration:
     def __init__(self, session: Session, driver: Any, network: Any) -> None:
         self._session, self._driver = session, driver
         self._inputs = {tensor.name: tensor for tensor in inputs_of(network)}
-        self._batches = (
-            [batch["inputs"] for batch in session.request["batches"]] if "samples" in session.options else []
-        )
-        given_path = session.request["input_paths"].get("calibration_cache")
+        self._batches = [batch["inputs"] for batch in session.setup.batches] if "samples" in session.options else []
+        given_path = session.setup.input_paths.get("calibration_cache")
         self._given_cache = Path(given_path).read_bytes() if given_path else None
         self._buffers: dict[str, Any] = {}
         self._served = 0

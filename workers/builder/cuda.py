@@ -6,20 +6,23 @@ import importlib
 from contextlib import contextmanager
 from typing import Any, Iterator
 
+from .failure import missing
+from .tasks import Found, ListDevices
+
 # pycuda releases a context when its object goes, but engines and builders are destroyed later, and need it then.
 _retained_contexts: list[Any] = []
 
 
-def list_devices(_: dict[str, Any]) -> dict[str, Any]:
+def list_devices(_: ListDevices) -> Found:
     try:
         driver = importlib.import_module("pycuda.driver")
     except ImportError as error:  # also what a missing libcuda looks like
-        return {"devices": [], "missing": f"pycuda cannot be imported: {error}"}
+        raise missing(f"pycuda cannot be imported: {error}") from error
     try:
         driver.init()
-        return {"devices": [_describe(driver, index) for index in range(driver.Device.count())]}
+        return Found([_describe(driver, index) for index in range(driver.Device.count())])
     except driver.Error as error:
-        return {"devices": [], "missing": f"CUDA does not start: {error}"}
+        raise missing(f"CUDA does not start: {error}") from error
 
 
 def _describe(driver: Any, index: int) -> dict[str, Any]:

@@ -9,12 +9,11 @@ DISK_FULL_STATUS = 74
 
 
 class BuildFailure(Exception):
-    """With `see_log`, the builder itself refused, and its log says why better than this message does."""
+    """A refusal, which the worker gets as the task's error."""
 
-    def __init__(self, code: str, message: str, hint: str, *, see_log: bool = False) -> None:
+    def __init__(self, code: str, message: str, hint: str) -> None:
         super().__init__(message)
         self.problem = {"code": code, "message": message, "hint": hint}
-        self.see_log = see_log
 
 
 def not_honoured(option: str, reason: str) -> BuildFailure:
@@ -23,6 +22,10 @@ def not_honoured(option: str, reason: str) -> BuildFailure:
         f"The builder did not take {option}: {reason}.",
         "No engine was made, since it would not be the one you asked for. Change or leave out that option.",
     )
+
+
+def missing(reason: str) -> BuildFailure:
+    return BuildFailure("no-builder", reason, "Run `engine-service doctor`.")
 
 
 def read_back(option: str, actual: object, wanted: object) -> None:

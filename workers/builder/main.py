@@ -1,34 +1,27 @@
-"""Carries out one request and writes its answer."""
+"""Carries out one task and writes its answer."""
 
 from __future__ import annotations
 
 import json
 import os
 import sys
+from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from . import tasks
 from .failure import DISK_FULL_ERRNOS, DISK_FULL_STATUS, BuildFailure
-
-# Imported on demand, since only some tasks need NumPy.
-_TASKS = {
-    "devices": ("cuda", "list_devices"),
-    "probe": ("probe", "probe"),
-    "probe_plugin": ("probe", "probe_plugin"),
-    "runtimes": ("probe", "list_runtimes"),
-    "build": ("build", "build"),
-    "merge_caches": ("timing_cache", "merge_caches"),
-    "measure": ("measure", "measure"),
-}
 
 
 def answer(request: dict[str, Any]) -> dict[str, Any]:
-    module, function = _TASKS[request["task"]]
+    task = getattr(tasks, request["task"].rpartition(":")[2])(**request["fields"])
+    module, function = task.function.split(":")
     try:
-        return {"result": getattr(import_module(f"{__package__}.{module}"), function)(request)}
+        result = getattr(import_module(f"{__package__}.{module}"), function)(task)  # only some modules need NumPy
+        return {"result": result and asdict(result)}
     except BuildFailure as failure:
-        return {"error": failure.problem, "error_is_fallback": failure.see_log}
+        return {"error": failure.problem}
     except OSError as error:
         if error.errno not in DISK_FULL_ERRNOS:
             raise

@@ -13,6 +13,7 @@ from .cuda import cuda_context
 from .execution import Execution, NotRun
 from .failure import BuildFailure
 from .session import Session
+from .tasks import Measure, Measured
 
 LAYER_INFO_FILENAME = "layer-info"
 _WARM_UP_S = 0.2
@@ -21,8 +22,8 @@ _FEWEST_RUNS, _MOST_RUNS = 10, 2000
 _PROFILED_RUNS = 10
 
 
-def measure(request: dict[str, Any]) -> dict[str, Any]:
-    session = Session(request)
+def measure(task: Measure) -> Measured:
+    session = Session(task)
     options, trt = session.options, session.trt
     embedded = options.get("embed_plugins", [])
     session.load_plugins([name for name in options.get("plugins", []) if name not in embedded])
@@ -43,13 +44,14 @@ def measure(request: dict[str, Any]) -> dict[str, Any]:
         try:
             return _run(session, driver, engine)
         except NotRun as reason:
-            return {"not_run": ": ".join([str(reason), *session.logger.errors[:1]])}
+            message = ": ".join([str(reason), *session.logger.errors[:1]])
+            raise BuildFailure("engine-not-measured", message, "Try it before use.") from reason
 
 
-def _run(session: Session, driver: Any, engine: Any) -> dict[str, Any]:
+def _run(session: Session, driver: Any, engine: Any) -> Measured:
     if session.options.get("strip_weights"):
         raise NotRun("its weights are stripped")
-    batches = session.request["batches"]
+    batches = session.setup.batches
     if not batches:
         raise NotRun("no inputs could be made for it")
     execution = Execution(session.trt, driver, engine)
@@ -67,8 +69,7 @@ def _run(session: Session, driver: Any, engine: Any) -> dict[str, Any]:
     execution.bind(inputs)
     timing = _time(driver, execution)
     timing["input_shapes"] = {name: list(values.shape) for name, values in inputs.items()}
-    timing["layer_times_ms"] = _profile(session.trt, execution)
-    return {"timing": timing, "outputs": outputs, "incomparable": incomparable}
+    return Measured(timing, _profile(session.trt, execution), outputs, incomparable)
 
 
 def _time(driver: Any, execution: Execution) -> dict[str, Any]:

@@ -6,12 +6,13 @@ import importlib
 import platform
 import sys
 from importlib import metadata
-from typing import Any
 
 from . import dialect as names
 from .console import make_logger
 from .dialect import Dialect
+from .failure import missing
 from .plugins import load_plugin_library, registered_operators
+from .tasks import Found, ListRuntimes, ProbeBuilder, ProbePlugin
 
 _PRECISIONS = ("fp16", "bf16", "int8", "fp8", "int4", "fp4")
 _OLDEST_TENSORRT = (8, 5)
@@ -40,22 +41,22 @@ _OPTIONS_OF_ALL = {
 }
 
 
-def probe(request: dict[str, Any]) -> dict[str, Any]:
-    device = request.get("device")
+def probe(task: ProbeBuilder) -> Found:
+    device = task.device
     try:
-        dialect = Dialect(request["builder"])
+        dialect = Dialect(task.builder)
     except ImportError as error:
-        return {"missing": f"it cannot be imported: {error}"}
+        raise missing(f"it cannot be imported: {error}") from error
     if not dialect.is_rtx and dialect.version_numbers < _OLDEST_TENSORRT:
-        return {"missing": f"version {dialect.version} is older than 8.5"}
+        raise missing(f"version {dialect.version} is older than 8.5")
     if not dialect.is_rtx and device is None:
-        return {"missing": f"version {dialect.version} is installed, but no GPU was found to build on"}
+        raise missing(f"version {dialect.version} is installed, but no GPU was found to build on")
     logger = make_logger(dialect.trt)
     dialect.trt.init_libnvinfer_plugins(logger, "")
     builder = dialect.trt.Builder(logger)
     dla_cores = builder.num_DLA_cores if dialect.supports_dla else 0
     target = {
-        "builder": request["builder"],
+        "builder": task.builder,
         "version": dialect.version,
         "platform": _platform(),
         "dla_cores": dla_cores,
@@ -74,10 +75,10 @@ def probe(request: dict[str, Any]) -> dict[str, Any]:
     if device is not None and not dialect.is_rtx:  # an RTX engine is not tied to the GPU that it was built beside
         target.update({name: device[name] for name in ("compute_capability", "multiprocessors", "integrated")})
         target.update(gpu=device["name"], cuda_version=_cuda_version())
-    return {"target": target}
+    return Found([target])
 
 
-def list_runtimes(_: dict[str, Any]) -> dict[str, Any]:
+def list_runtimes(_: ListRuntimes) -> Found:
     runtimes = []
     for builder, module in (*names.MODULES.items(), ("tensorrt", "tensorrt_lean")):
         try:
@@ -85,18 +86,18 @@ def list_runtimes(_: dict[str, Any]) -> dict[str, Any]:
         except ImportError:
             continue
         runtimes.append({"builder": builder, "version": version, "lean": "lean" in module, "platform": _platform()})
-    return {"runtimes": runtimes}
+    return Found(runtimes)
 
 
 def _platform() -> str:
     return f"{sys.platform}-{platform.machine()}".lower()
 
 
-def probe_plugin(request: dict[str, Any]) -> dict[str, Any]:
-    dialect = Dialect(request["builder"])
+def probe_plugin(task: ProbePlugin) -> Found:
+    dialect = Dialect(task.builder)
     before = registered_operators(dialect)
-    load_plugin_library(dialect, request["path"])
-    return {"operators": sorted(registered_operators(dialect) - before)}
+    load_plugin_library(dialect, task.path)
+    return Found([sorted(registered_operators(dialect) - before)])
 
 
 def _cuda_version() -> str | None:

@@ -9,20 +9,21 @@ from .console import make_logger, say, show_phase
 from .dialect import Dialect
 from .failure import BuildFailure
 from .plugins import load_plugin_library
+from .tasks import Setup
 
 
 class Session:
     """Holds the logger and plugins, which must outlive everything that is made with them."""
 
-    def __init__(self, request: dict[str, Any]) -> None:
-        self.request = request
-        self.options: dict[str, Any] = request["options"]
-        self.work_dir = Path(request["work_dir"])
-        self.dialect = Dialect(request["target"]["builder"])
-        if self.dialect.version != request["target"]["version"]:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.options: dict[str, Any] = setup.options
+        self.work_dir = Path(setup.work_dir)
+        self.dialect = Dialect(setup.target["builder"])
+        if self.dialect.version != setup.target["version"]:
             raise BuildFailure(
                 "builder-changed",
-                f"The worker announced version {request['target']['version']}, but now has {self.dialect.version}.",
+                f"The worker announced version {setup.target['version']}, but now has {self.dialect.version}.",
                 "Restart the worker, and submit the build for its new target.",
             )
         self.trt = self.dialect.trt
@@ -32,15 +33,15 @@ class Session:
     def open_run(self) -> None:
         """The log's reader takes these lines for the start of a build."""
         say(f"TensorRT version: {self.dialect.version}")
-        if self.request["target"].get("gpu"):
-            say(f"Selected Device: {self.request['target']['gpu']}")
+        if self.setup.target.get("gpu"):
+            say(f"Selected Device: {self.setup.target['gpu']}")
 
     def load_plugins(self, names: list[str]) -> None:
         self.trt.init_libnvinfer_plugins(self.logger, "")
-        self._libraries += [load_plugin_library(self.dialect, self.request["plugin_paths"][name]) for name in names]
+        self._libraries += [load_plugin_library(self.dialect, self.setup.plugin_paths[name]) for name in names]
 
     def show_phase(self, phase: str) -> None:
-        show_phase(Path(self.request["phase_path"]), phase)
+        show_phase(Path(self.setup.phase_path), phase)
 
     @property
     def is_strongly_typed(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from .console import say
 from .failure import not_honoured
 from .session import Session
+from .tasks import MergeCaches
 
 CACHE_FILENAME = "timing-cache"
 LOADING_PHASE = "Loading the timing cache"
@@ -24,7 +25,7 @@ def _load(logger: Any, config: Any, content: bytes) -> Any:
 
 def attach_cache(session: Session, config: Any) -> tuple[Any, bool]:
     """Returns the cache, which must stay alive through the build, and whether a shared one had to be dropped."""
-    paths = session.request["input_paths"]
+    paths = session.setup.input_paths
     path = paths.get("timing_cache") or paths.get("shared_timing_cache")
     session.show_phase(LOADING_PHASE)
     cache = _load(session.logger, config, Path(path).read_bytes() if path else b"")
@@ -44,14 +45,13 @@ def save_cache(session: Session, config: Any) -> None:
     (session.work_dir / CACHE_FILENAME).write_bytes(config.get_timing_cache().serialize())
 
 
-def merge_caches(request: dict[str, Any]) -> dict[str, Any]:
+def merge_caches(task: MergeCaches) -> None:
     """Adds the fleet's current entries to those of the build that has just ended."""
-    session = Session(request)
+    session = Session(task)
     builder = session.trt.Builder(session.logger)
     config = builder.create_builder_config()
     path = session.work_dir / CACHE_FILENAME
     ours = config.create_timing_cache(path.read_bytes())
-    theirs = config.create_timing_cache(Path(request["input_paths"]["shared_timing_cache"]).read_bytes())
+    theirs = config.create_timing_cache(Path(task.input_paths["shared_timing_cache"]).read_bytes())
     if theirs is not None and ours.combine(theirs, False):  # otherwise theirs is corrupt, and ours replaces it
         path.write_bytes(ours.serialize())
-    return {}

@@ -6,9 +6,8 @@ from engine_service.errors import Evidence, ServiceError, did_you_mean
 from engine_service.findings.wording import count
 from engine_service.graph.contracts import Repair
 from engine_service.graph.describe import tensor_info
-from engine_service.graph.queries import tensors_read
 from engine_service.graph.repair.inference import inferred_values
-from engine_service.graph.structure import remove_where
+from engine_service.graph.structure import drop_unused, remove_where, sort_nodes
 from engine_service.graph.walk import runtime_inputs
 from engine_service.options.build_options import BuildOptions
 from engine_service.options.shape_text import format_shape
@@ -61,24 +60,15 @@ def _cut(model: ModelProto, input_names: list[str], output_names: list[str]) -> 
     if new_outputs:
         graph.ClearField("output")
         graph.output.extend(new_outputs)
-    producers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
-    needed: set[str] = set()
-    kept_indices: set[int] = set()
-    pending = [value.name for value in graph.output]
-    while pending:
-        name = pending.pop()
-        if name not in needed:
-            needed.add(name)
-            if name in producers and name not in input_names:
-                kept_indices.add(producers[name])
-                pending += tensors_read(graph.node[producers[name]])
+    sort_nodes(graph)
+    every_node = [(node.name or node.op_type, tuple(node.output)) for node in graph.node]
+    needed = drop_unused(graph, given=input_names)
+    made = {name for node in graph.node for name in node.output}
     for name in input_names:
-        if name not in needed or producers.get(name) in kept_indices:
+        if name not in needed or name in made:
             reason = "no output depends on it" if name not in needed else "its node also makes a tensor that is needed"
             raise ServiceError("invalid-edit", f"{name} cannot become an input: {reason}.", "Cut at other tensors.")
-    dropped = [node.name or node.op_type for index, node in enumerate(graph.node) if index not in kept_indices]
-    for index in reversed([index for index in range(len(graph.node)) if index not in kept_indices]):
-        del graph.node[index]
+    dropped = [label for label, outputs in every_node if made.isdisjoint(filter(None, outputs))]
     for values in (graph.input, graph.initializer, graph.value_info):
         remove_where(values, lambda value: value.name not in needed or value.name in input_names)
     graph.input.extend(new_inputs)

@@ -15,7 +15,7 @@ from engine_service.options.reproduce import trtexec_line
 from engine_service.store.database import upsert
 from engine_service.store.tables import ModelRow, PreflightRow
 from engine_service.usecases.builds.plan import Plan, plan_build
-from engine_service.usecases.core.inspection import inspect_model
+from engine_service.usecases.core.inspection import inspect
 from engine_service.usecases.core.service import Service
 from engine_service.usecases.models.files import get_file
 from engine_service.usecases.models.read import find_model
@@ -116,4 +116,4 @@ def _run(service: Service, plan: Plan) -> Preflight:
         if plan.options.samples:
             samples = get_file(service, plan.options.samples)
             request.samples_path = service.blobs.save_to(samples.sha256, Path(folder, "samples"))
-        return inspect_model(service, request, Preflight)
+        return inspect(service, request)

@@ -5,29 +5,23 @@ import os
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-from pydantic import BaseModel
-
-from engine_service.children.exchange import ChildContext, ChildDied
+from engine_service.children.tasks import ChildContext, ChildDied, Result, Task, run_task
 from engine_service.errors import Evidence, ServiceError
-from engine_service.graph.tasks import Result, run_task
 from engine_service.settings import limit_exceeded
 from engine_service.usecases.core.service import Service
 
 _child_slots = threading.BoundedSemaphore(max(os.cpu_count() or 1, 4))
 
 
-@contextmanager
-def limited_child(service: Service, what: str) -> Iterator[ChildContext]:
+def inspect(service: Service, task: Task[Result], what: str = "model") -> Result:
+    """Runs the task in a child process, and turns that one's death into a refusal which says `what` it read."""
     settings = service.settings
     with _child_slots, tempfile.TemporaryFile(dir=service.scratch_dir) as output:
         deadline = time.monotonic() + settings.inspect_timeout_s
         try:
-            yield ChildContext(
-                service.scratch_dir, output, settings.inspect_memory_bytes, lambda: time.monotonic() > deadline
-            )
+            limits = (settings.inspect_memory_bytes, lambda: time.monotonic() > deadline)
+            return run_task(task, ChildContext(service.scratch_dir, output, *limits))
         except ChildDied as died:
             if died.child_exit.stopped or died.child_exit.over_memory:
                 setting = "inspect_timeout_s" if died.child_exit.stopped else "inspect_memory_bytes"
@@ -40,8 +34,3 @@ def limited_child(service: Service, what: str) -> Iterator[ChildContext]:
                 "The file is probably malformed; make it again. For a model, onnx.checker may say what is wrong.",
                 [Evidence(line) for line in died.last_lines[-1:]],
             ) from died
-
-
-def inspect_model(service: Service, request: BaseModel, result_type: type[Result]) -> Result:
-    with limited_child(service, "model") as context:
-        return run_task(request, result_type, context)

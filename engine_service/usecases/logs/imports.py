@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session
 
 from engine_service.errors import ServiceError
 from engine_service.files import read_pieces, write_pieces
-from engine_service.findings.records import Record
+from engine_service.findings.records import Record, RecordsRequest
 from engine_service.settings import limit_exceeded
 from engine_service.store.database import now
 from engine_service.store.tables import BuildRow, JobRow, LogRow
@@ -34,7 +34,9 @@ def import_log(service: Service, original_path: Path, name: str, labels: dict[st
         text_path = Path(folder, "text")
         if original_path.stat().st_size > service.settings.max_log_bytes:
             raise limit_exceeded("The log", "max_log_bytes", service.settings.max_log_bytes)
-        records = parse_in_child(service, original_path, text_path=text_path)
+        records = parse_in_child(
+            service, RecordsRequest(original_path, service.settings.max_log_bytes, text_path=text_path)
+        )
         job_ids: list[int] = []
         try:
             _store_runs(service, records, job_ids)
@@ -128,14 +130,15 @@ def _reparse_import(service: Service, log_id: int) -> None:
         original_sha256 = session.get_one(LogRow, log_id).original_sha256
     with tempfile.TemporaryDirectory(dir=service.scratch_dir) as folder:
         path = Path(folder, "log")
+        task = RecordsRequest(path, service.settings.max_log_bytes)
         write_pieces(path, service.blobs.read(original_sha256) if original_sha256 else service.logs.read(log_id))
         try:
-            records = parse_in_child(service, path)
+            records = parse_in_child(service, task)
         except ServiceError as error:
             if error.problem.code != "log-damaged":
                 raise
             write_pieces(path, service.logs.read(log_id))  # an older release took the text before the damage
-            records = parse_in_child(service, path)
+            records = parse_in_child(service, task)
         with service.transaction() as session:
             stored = session.scalars(select(JobRow).filter_by(log_id=log_id).order_by(JobRow.id).with_for_update())
             jobs = {job.run_index: job for job in stored}

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,14 +12,13 @@ from sqlalchemy import delete, insert
 from sqlalchemy.orm import Session
 
 from engine_service.buildlog.report import Run
-from engine_service.children.exchange import ask_child, by_command
-from engine_service.errors import Finding, Problem, ServiceError
+from engine_service.errors import Finding, Problem
 from engine_service.files import write_pieces
-from engine_service.findings.records import Record, as_records, own_run
+from engine_service.findings.records import Record, RecordsRequest, as_records, own_run
 from engine_service.store.database import insert_plain_rows, upsert
 from engine_service.store.tables import CandidateRow, JobFileRow, JobRow, KernelRow, LayerRow, LogRow, TacticUseRow
 from engine_service.usecases.builds.pins import pinning_finding
-from engine_service.usecases.core.inspection import limited_child
+from engine_service.usecases.core.inspection import inspect
 from engine_service.usecases.core.outages import explain_storage_error
 from engine_service.usecases.core.service import Service
 from engine_service.wire.work import AttemptReport
@@ -32,29 +30,9 @@ _SEARCHED_LAYER_FIELDS = ("name", "type", "device", "precision", "tactic_id", "t
 _LARGEST_LOG_READ_IN_PLACE_BYTES = 2 << 20
 
 
-def parse_in_child(
-    service: Service,
-    log_path: Path,
-    *,
-    succeeded: bool | None = None,
-    text_path: Path | None = None,
-    layer_info_path: Path | None = None,
-) -> Iterator[Record]:
-    """`succeeded` is known only for our own builds. The records are read back from a file beside the log."""
-    records_path = log_path.with_name("records")
-    request = {
-        "log_path": str(log_path),
-        "records_path": str(records_path),
-        "text_path": text_path and str(text_path),
-        "layer_info_path": layer_info_path and str(layer_info_path),
-        "succeeded": succeeded,
-        "max_bytes": service.settings.max_log_bytes,
-    }
-    with limited_child(service, "log") as context:
-        answer = ask_child(by_command(sys.executable, "-m", "engine_service.findings.records"), request, context)
-    if "error" in answer:
-        raise ServiceError.of(Problem.from_json(answer["error"]))
-    return _read_records(records_path)
+def parse_in_child(service: Service, task: RecordsRequest) -> Iterator[Record]:
+    """Parses the log now, and returns its records, which are read back from a file beside it."""
+    return _read_records(inspect(service, task, "log"))
 
 
 def _read_records(path: Path) -> Iterator[Record]:
@@ -75,9 +53,8 @@ def read_own_log(service: Service, job_id: int, log_id: int, *, succeeded: bool)
                 records = iter(list(as_records([own_run(service.logs.read(log_id), succeeded, layer_info_path)])))
             else:
                 write_pieces(Path(folder, "log"), service.logs.read(log_id))
-                records = parse_in_child(
-                    service, Path(folder, "log"), succeeded=succeeded, layer_info_path=layer_info_path
-                )
+                task = RecordsRequest(Path(folder, "log"), service.settings.max_log_bytes, succeeded, layer_info_path)
+                records = parse_in_child(service, task)
         except Exception as error:  # a parser fault never fails a build
             if (outage := explain_storage_error(error)) and outage.status == 503:
                 raise

@@ -13,12 +13,12 @@ from sqlalchemy.orm import Session
 from engine_service.errors import ServiceError, did_you_mean
 from engine_service.files import file_sha256, read_pieces
 from engine_service.graph.archives import is_archive
-from engine_service.graph.contracts import Described, DescribeRequest, Unpacked, UnpackRequest
+from engine_service.graph.contracts import DescribeRequest, UnpackRequest
 from engine_service.graph.locations import safe_location
 from engine_service.store.blobs import require_sha256
 from engine_service.store.database import now, upsert
 from engine_service.store.tables import Document, JobRow, ModelFileRow, ModelRow
-from engine_service.usecases.core.inspection import inspect_model
+from engine_service.usecases.core.inspection import inspect
 from engine_service.usecases.core.service import Service, release_blob
 from engine_service.usecases.models.files import hold_file, upload_file
 from engine_service.usecases.models.read import (
@@ -39,7 +39,7 @@ def upload_model(service: Service, path: Path, name: str | None, expected_sha256
 
 def _store_archive(service: Service, path: Path, name: str | None) -> Model:
     request = UnpackRequest(archive_path=path, output_dir=path.parent, max_bytes=service.settings.max_unpacked_bytes)
-    unpacked = inspect_model(service, request, Unpacked)
+    unpacked = inspect(service, request)
     model = _store_onnx(service, unpacked.model_path, file_sha256(unpacked.model_path), name)
     present = [location for location in model.missing_files if location in unpacked.files]
     files = {location: upload_file(service, read_pieces(unpacked.files[location])).sha256 for location in present}
@@ -52,7 +52,7 @@ def _store_onnx(service: Service, path: Path, sha256: str, name: str | None) -> 
     outline_path = path.with_name("outline")
     request = DescribeRequest(model_path=path, outline_path=outline_path)
     with ThreadPoolExecutor(1) as pool:
-        describing = pool.submit(inspect_model, service, request, Described)
+        describing = pool.submit(inspect, service, request)
         with service.blobs.stage(read_pieces(path)) as onnx:
             content = describing.result().model_dump(mode="json")
             with service.blobs.stage(read_pieces(outline_path)) as outline, service.database.write() as session:

@@ -7,10 +7,10 @@ from pathlib import Path
 from sqlalchemy import select
 
 from engine_service.errors import ServiceError
-from engine_service.graph.contracts import Described, DescribeRequest
+from engine_service.graph.contracts import DescribeRequest
 from engine_service.store.tables import JobRow, ModelRow
 from engine_service.usecases.builds.cache_key import set_cache_keys
-from engine_service.usecases.core.inspection import inspect_model
+from engine_service.usecases.core.inspection import inspect
 from engine_service.usecases.core.service import Service
 
 
@@ -22,7 +22,7 @@ def identify_older_models(service: Service) -> None:
         with tempfile.TemporaryDirectory(dir=service.scratch_dir) as folder, contextlib.suppress(ServiceError):
             path = service.blobs.save_to(sha256, Path(folder, "model"))
             request = DescribeRequest(model_path=path, outline_path=path.with_name("outline"))
-            graph_sha256 = inspect_model(service, request, Described).graph_sha256
+            graph_sha256 = inspect(service, request).graph_sha256
             with service.database.write() as session:
                 alike = select(ModelRow).filter_by(onnx_sha256=sha256).order_by(ModelRow.id)
                 for model in session.scalars(alike.with_for_update(key_share=True)).all():

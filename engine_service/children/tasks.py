@@ -1,15 +1,40 @@
-"""Asks a child process one question, through a JSON file each way."""
+"""Runs a task in a child process, and returns its result or raises its error.
+
+The child gets two paths. From the first it reads `{"task": "MODULE:CLASS", "fields": {...}}`, and to the second it
+writes `{"result": ...}` or `{"error": PROBLEM, "status": HTTP_STATUS}`. This package's `__main__` does that for models
+and logs, and `workers/builder` for TensorRT.
+"""
 
 import json
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, ClassVar, Protocol, TypeVar, cast
 
+from pydantic import TypeAdapter
+
+from engine_service.children.fork_server import ForkServer
 from engine_service.children.supervise import Child, ChildExit, start_command, supervise
+from engine_service.errors import Problem, ServiceError
 
 _LAST_WORDS_BYTES = 2000
+adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+Result = TypeVar("Result", covariant=True)
+fork_server = ForkServer("engine_service.children")
+
+
+class Task(Protocol[Result]):
+    """A dataclass or pydantic model that holds the arguments of a function, and says which."""
+
+    function: ClassVar[str]
+    """As MODULE:NAME. It takes the task, and is imported only in the child."""
+
+    @property
+    def result_type(self) -> type[Result]: ...
 
 
 class ChildDied(Exception):
@@ -42,8 +67,10 @@ def by_command(*command: str, environment: Mapping[str, str] | None = None) -> S
     return lambda arguments, cwd, output: start_command([*command, *arguments], cwd, output, environment=environment)
 
 
-def ask_child(start: Starter, request: object, context: ChildContext) -> dict[str, Any]:
-    """The child's arguments are the request's file and the answer's."""
+def run_task(task: Task[Result], context: ChildContext, start: Starter = fork_server.start_child) -> Result:
+    """Raises a refusal in the child as ServiceError, and any other end without a result as ChildDied."""
+    kind = type(task)
+    request = {"task": f"{kind.__module__}:{kind.__name__}", "fields": adapter(kind).dump_python(task, mode="json")}
     with tempfile.TemporaryDirectory(dir=context.scratch_dir) as folder:
         request_path, answer_path = Path(folder, "request.json"), Path(folder, "answer.json")
         request_path.write_text(json.dumps(request), encoding="utf-8")
@@ -53,5 +80,7 @@ def ask_child(start: Starter, request: object, context: ChildContext) -> dict[st
         if child_exit.status != 0 or not answer_path.exists():
             context.output.seek(max(context.output.seek(0, 2) - _LAST_WORDS_BYTES, 0))
             raise ChildDied(child_exit, context.output.read().decode(errors="replace").splitlines()[-3:])
-        answer: dict[str, Any] = json.loads(answer_path.read_bytes())
-        return answer
+        answer = json.loads(answer_path.read_bytes())
+    if "error" in answer:
+        raise ServiceError.of(Problem.from_json(answer["error"]), status=answer.get("status", 422))
+    return cast(Result, adapter(task.result_type).validate_python(answer["result"]))

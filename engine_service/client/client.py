@@ -1,0 +1,431 @@
+"""The typed client."""
+
+import hashlib
+import os
+import tarfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any, Literal, TypeVar
+
+from pydantic import BaseModel, TypeAdapter
+
+from engine_service.buildlog.report import Candidate, Layer, Run
+from engine_service.client.documents import Document, DocumentClient, build_path
+from engine_service.client.local_files import HashedFile, StrPath, atomic_file, default_name
+from engine_service.client.transport import Progress, Transport, segment
+from engine_service.errors import ServiceError
+from engine_service.files import pieces_of, write_pieces
+from engine_service.findings.difference import Difference
+from engine_service.options.build_options import FILE_OPTIONS, BuildOptions, validate_options
+from engine_service.options.compatibility import Machine
+from engine_service.options.routing import TargetRequirements
+from engine_service.validation import validated
+from engine_service.wire.admin import CleanUp, CleanUpRequest
+from engine_service.wire.builds import Build, BuildList, Check
+from engine_service.wire.common import Page, StoredFile, file_stem
+from engine_service.wire.delivery import Match
+from engine_service.wire.layers import CandidateFilter, LayerFilter
+from engine_service.wire.manifest import Manifest
+from engine_service.wire.models import Model
+from engine_service.wire.names import BuildState, join_labels
+from engine_service.wire.requests import BuildFilter, BuildRequest
+from engine_service.wire.sweeps import RebuildRequest, Sweep, SweepRequest, SweepSummary
+from engine_service.wire.tactics import LayerHistory, MissedTactic, TacticHit, TacticQuery
+from engine_service.wire.work import TargetStatus, Worker
+
+Item = TypeVar("Item")
+_Self = TypeVar("_Self", bound="Client")
+Options = BuildOptions | Mapping[str, Any]
+Labels = Mapping[str, str] | Sequence[str]
+"""A mapping, or texts of the form KEY=VALUE or KEY."""
+TargetChoice = str | TargetRequirements | Mapping[str, Any]
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+
+class Client:
+    """Calls a server, and raises its refusals as `ServiceError`. URL and token default to their variables."""
+
+    def __init__(self, url: str | None = None, token: str | None = None, *, progress: Progress | None = None) -> None:
+        self.transport = Transport(
+            url or os.environ.get("ENGINE_SERVICE_URL") or DEFAULT_URL,
+            token or os.environ.get("ENGINE_SERVICE_TOKEN"),
+            progress,
+        )
+        self.documents = DocumentClient(self.transport)
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.transport.close()
+
+    def upload_model(self, path: StrPath, name: str | None = None) -> Model:
+        """Uploads the model and the external data beside it, as far as the server lacks them."""
+        return Model.model_validate(self.documents.upload_model(HashedFile(path), name))
+
+    def upload_file(self, path: StrPath) -> StoredFile:
+        """Uploads samples or a cache, whose SHA-256 an option can then name in place of the path."""
+        return StoredFile.model_validate(self.documents.upload_file(path))
+
+    def build(
+        self,
+        path: StrPath,
+        options: Options | None = None,
+        *,
+        trtexec: str = "",
+        target: TargetChoice | None = None,
+        name: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        priority: int = 0,
+        timeout_s: float | None = None,
+        cache: bool = True,
+        preflight: bool = True,
+    ) -> Build:
+        """Uploads, submits and waits. A build that fails is returned, not raised: look at its `state`."""
+        request = self._request(BuildRequest, locals() | {"model": self.upload_model(path)})
+        return self.wait(self.documents.submit(request)["id"])
+
+    def submit(
+        self,
+        model: Model | str,
+        options: Options | None = None,
+        *,
+        trtexec: str = "",
+        target: TargetChoice | None = None,
+        name: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        priority: int = 0,
+        timeout_s: float | None = None,
+        cache: bool = True,
+        preflight: bool = True,
+        idempotency_key: str | None = None,
+    ) -> Build:
+        """Requests a build of an uploaded model, and returns at once. `BuildRequest` explains the keywords."""
+        return Build.model_validate(self.documents.submit(self._request(BuildRequest, locals()), idempotency_key))
+
+    def check(
+        self,
+        model: Model | str,
+        options: Options | None = None,
+        *,
+        trtexec: str = "",
+        target: TargetChoice | None = None,
+        name: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        priority: int = 0,
+        timeout_s: float | None = None,
+        cache: bool = True,
+        preflight: bool = True,
+    ) -> Check:
+        """Runs preflight for what `submit` would request, and builds nothing."""
+        return Check.model_validate(self.documents.check(self._request(BuildRequest, locals())))
+
+    def get(self, build_id: str, wait_s: float = 0) -> Build:
+        return Build.model_validate(self.documents.get(build_id, wait_s))
+
+    def wait(
+        self, build_id: str, timeout_s: float = float("inf"), on_update: Callable[[Build], None] | None = None
+    ) -> Build:
+        """Returns when the build has ended or the time is up, and sits out a server restart of up to a minute."""
+        typed_update = (lambda build: on_update(Build.model_validate(build))) if on_update else None
+        return Build.model_validate(self.documents.wait(build_id, timeout_s, typed_update))
+
+    def list_builds(
+        self,
+        *,
+        cursor: str | None = None,
+        limit: int | None = None,
+        state: BuildState | None = None,
+        name: str | None = None,
+        model: str | None = None,
+        target: str | None = None,
+        label: Labels = (),
+        search: str | None = None,
+    ) -> Page[Build]:
+        """Returns one page of the builds that match, newest first."""
+        params = _fields(BuildFilter, locals() | {"label": join_labels(label or ())}) | {
+            "cursor": cursor,
+            "limit": limit,
+        }
+        return Page[Build].model_validate(self.transport.request("GET", "/builds", params=params))
+
+    def builds(
+        self,
+        *,
+        state: BuildState | None = None,
+        name: str | None = None,
+        model: str | None = None,
+        target: str | None = None,
+        label: Labels = (),
+        search: str | None = None,
+    ) -> Iterator[Build]:
+        """Yields all the builds that match, newest first."""
+        return self._items(Page[Build], "/builds", _fields(BuildFilter, locals() | {"label": join_labels(label or ())}))
+
+    def import_log(
+        self, log: StrPath | IO[bytes], name: str | None = None, labels: Mapping[str, str] | None = None
+    ) -> list[Build]:
+        """Each run in the log becomes a build."""
+        params: dict[str, Any] = {"name": name, "label": join_labels(labels or ())}
+        if isinstance(log, str | os.PathLike):
+            params["name"] = name or default_name(Path(log))
+            answer = self.transport.upload("POST", "/imports", Path(log), params)
+        else:
+            answer = self.transport.request("POST", "/imports", params=params, content=pieces_of(log))
+        return BuildList.model_validate(answer).builds
+
+    def reparse(self, build_id: str) -> list[Build]:
+        """Returns every build that shares the log."""
+        return BuildList.model_validate(self.transport.request("POST", build_path(build_id, "/reparse"))).builds
+
+    def cancel(self, build_id: str) -> Build:
+        return Build.model_validate(self.documents.cancel(build_id))
+
+    def retry(self, build_id: str) -> Build:
+        return Build.model_validate(self.documents.retry(build_id))
+
+    def pin(self, build_id: str, *, pinned: bool = True) -> Build:
+        return Build.model_validate(self.transport.request("PUT" if pinned else "DELETE", build_path(build_id, "/pin")))
+
+    def gc(
+        self,
+        *,
+        dry_run: bool = False,
+        max_age_days: float | None = None,
+        max_bytes: int | None = None,
+        grace_s: float | None = None,
+    ) -> CleanUp:
+        """Applies retention, by default the server's own, and frees what nothing refers to."""
+        return CleanUp.model_validate(self.transport.request("POST", "/gc", _fields(CleanUpRequest, locals())))
+
+    def delete(self, build_id: str) -> None:
+        self.transport.request("DELETE", build_path(build_id))
+
+    def manifest(self, build_id: str) -> Manifest:
+        return Manifest.model_validate(self.documents.manifest(build_id))
+
+    def download_engine(self, build_id: str, destination: StrPath = ".") -> Path:
+        """Verified, and atomic. If the destination is a folder, the engine keeps its own file name there."""
+        return self.documents.download_engine(self.documents.get(build_id), destination)
+
+    def download_file(self, build_id: str, role: str, destination: StrPath) -> Path:
+        """One of the build's `files`, such as `prepared-model`, whose external data is then saved beside it."""
+        return self.documents.download_file(self.documents.get(build_id), role, destination)
+
+    def log(
+        self, build_id: str, *, offset: int = 0, follow: bool = False, attempt: int | None = None
+    ) -> Iterator[bytes]:
+        if follow:
+            return self.documents.follow_log(build_id, offset, attempt)
+        return self.transport.read_pieces(build_path(build_id, "/log"), params={"offset": offset, "attempt": attempt})
+
+    def layers(
+        self,
+        build_id: str,
+        *,
+        type: str | None = None,
+        device: str | None = None,
+        precision: str | None = None,
+        search: str | None = None,
+    ) -> Iterator[Layer]:
+        return self._items(Page[Layer], build_path(build_id, "/layers"), _fields(LayerFilter, locals()))
+
+    def candidates(
+        self,
+        build_id: str,
+        *,
+        layer_index: int | None = None,
+        won: bool | None = None,
+        final: bool | None = None,
+        skipped: bool | None = None,
+        search: str | None = None,
+    ) -> Iterator[Candidate]:
+        return self._items(Page[Candidate], build_path(build_id, "/candidates"), _fields(CandidateFilter, locals()))
+
+    def report(self, build_id: str) -> Run:
+        """What the log says, without its layers and candidates."""
+        return TypeAdapter(Run).validate_python(self.transport.request("GET", build_path(build_id, "/report")))
+
+    def layer_info(self, build_id: str) -> dict[str, Any]:
+        """The layers in the format of TensorRT's engine inspector, as trtexec's --exportLayerInfo writes it."""
+        return self.documents.layer_info(build_id)
+
+    def export_csv(
+        self,
+        build_id: str,
+        rows: Literal["layers", "candidates"],
+        *,
+        type: str | None = None,
+        device: str | None = None,
+        precision: str | None = None,
+        search: str | None = None,
+        layer_index: int | None = None,
+        won: bool | None = None,
+        final: bool | None = None,
+        skipped: bool | None = None,
+    ) -> Iterator[bytes]:
+        params = _fields(LayerFilter if rows == "layers" else CandidateFilter, locals())
+        return self.transport.read_pieces(build_path(build_id, f"/{rows}.csv"), params=params)
+
+    def targets(self) -> list[TargetStatus]:
+        return list(self._items(Page[TargetStatus], "/targets", {}))
+
+    def workers(self) -> list[Worker]:
+        return list(self._items(Page[Worker], "/workers", {}))
+
+    def diff(self, a: str, b: str, fail_if: Sequence[str] = ()) -> Difference:
+        answer = self.transport.request("GET", "/diff", params={"a": a, "b": b, "fail_if": list(fail_if)})
+        return TypeAdapter(Difference).validate_python(answer)
+
+    def tactics(
+        self,
+        *,
+        layer: str | None = None,
+        kernel: str | None = None,
+        id: str | None = None,
+        model: str | None = None,
+        target: str | None = None,
+        losers: bool = False,
+    ) -> Iterator[TacticHit]:
+        """Yields the layers that use a kernel or tactic, across all builds. `TacticQuery` explains the keywords."""
+        return self._items(Page[TacticHit], "/tactics", _fields(TacticQuery, locals()))
+
+    def layer_history(
+        self,
+        layer: str,
+        *,
+        kernel: str | None = None,
+        id: str | None = None,
+        model: str | None = None,
+        target: str | None = None,
+        losers: bool = False,
+    ) -> LayerHistory:
+        params = _fields(TacticQuery, locals())
+        return LayerHistory.model_validate(self.transport.request("GET", "/tactics/history", params=params))
+
+    def missed_tactics(self, build_id: str) -> list[MissedTactic]:
+        return list(self._items(Page[MissedTactic], build_path(build_id, "/missed-tactics"), {}))
+
+    def sweep(
+        self,
+        model: Model | str,
+        matrix: Mapping[str, Sequence[Any]],
+        *,
+        options: Options | None = None,
+        trtexec: str = "",
+        target: TargetChoice | None = None,
+        name: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        priority: int = 0,
+        timeout_s: float | None = None,
+        cache: bool = True,
+        preflight: bool = True,
+        preview: bool = False,
+    ) -> Sweep:
+        """Requests a build for each combination of the matrix's values, and returns at once."""
+        matrix = {
+            axis: [self.documents.upload_option_files({axis: value})[axis] for value in values]
+            if axis in FILE_OPTIONS
+            else values
+            for axis, values in matrix.items()
+        }
+        return Sweep.model_validate(self.transport.create("/sweeps", self._request(SweepRequest, locals())))
+
+    def rebuild(
+        self,
+        model_id: str,
+        target: TargetChoice,
+        *,
+        from_target: str | None = None,
+        name: str | None = None,
+        preview: bool = False,
+    ) -> Sweep:
+        """Requests the model's engines again for a target, as a sweep."""
+        request = _fields(RebuildRequest, locals())
+        return Sweep.model_validate(self.transport.create(f"/models/{segment(model_id)}/rebuild", request))
+
+    def sweeps(self) -> Iterator[SweepSummary]:
+        return self._items(Page[SweepSummary], "/sweeps", {})
+
+    def get_sweep(self, sweep_id: str) -> Sweep:
+        return Sweep.model_validate(self.transport.request("GET", f"/sweeps/{segment(sweep_id)}"))
+
+    def wait_for_sweep(self, sweep_id: str) -> Sweep:
+        while not (sweep := self.get_sweep(sweep_id)).ended:
+            self.wait(next(cell.build.id for cell in sweep.items if cell.build and not cell.build.has_ended))
+        return sweep
+
+    def cancel_sweep(self, sweep_id: str) -> Sweep:
+        return Sweep.model_validate(self.transport.request("POST", f"/sweeps/{segment(sweep_id)}/cancel"))
+
+    def retry_sweep(self, sweep_id: str) -> Sweep:
+        return Sweep.model_validate(self.transport.create(f"/sweeps/{segment(sweep_id)}/retry"))
+
+    def find_engine(
+        self,
+        name: str,
+        machine: Machine | None = None,
+        *,
+        target: str | None = None,
+        labels: Labels = (),
+    ) -> Match:
+        """The newest engine of that name that the machine, or one like the target, can load."""
+        params = (machine or Machine()).model_dump() | {"name": name, "label": join_labels(labels), "target": target}
+        return Match.model_validate(self.transport.request("GET", "/engines/match", params=params))
+
+    def export_triton(self, build_id: str, repository: StrPath, version: int = 1) -> Path:
+        """Returns the model's folder. The engine goes first, so that Triton never sees a config without it."""
+        config = b"".join(self.transport.read_pieces(build_path(build_id, "/triton-config")))
+        folder = Path(repository, file_stem(self.get(build_id).name))
+        (folder / str(version)).mkdir(parents=True, exist_ok=True)
+        self.download_engine(build_id, folder / str(version) / "model.plan")
+        with atomic_file(folder / "config.pbtxt") as partial_path:
+            partial_path.write_bytes(config)
+        return folder
+
+    def export_bundle(self, build_id: str, destination: StrPath) -> Path:
+        engine = self.get(build_id).engine
+        with atomic_file(Path(destination)) as partial_path:
+            write_pieces(partial_path, self.transport.read_pieces(build_path(build_id, "/bundle.tar")))
+            if engine and _member_sha256(partial_path, engine.filename) != engine.sha256:
+                raise ServiceError(
+                    "checksum-mismatch", "The bundle's engine is not the stored one.", "Export it again."
+                )
+        return Path(destination)
+
+    def _request(self, kind: type[BuildRequest], arguments: dict[str, Any]) -> Document:
+        """Returns the request that a method's arguments make up, after uploading the files that its options name."""
+        model, options = arguments["model"], arguments["options"] or {}
+        given = options.as_given() if isinstance(options, BuildOptions) else options
+        fields = {name: value for name, value in arguments.items() if name in kind.model_fields and value is not None}
+        fields["options"] = validate_options(self.documents.upload_option_files(given))
+        if isinstance(model, Model):  # the name goes along, since another upload may rename the model
+            fields = {"name": model.name} | fields | {"model": model.id}
+        return validated(kind, fields).as_given()
+
+    def _items(self, page_type: type[Page[Item]], path: str, params: dict[str, Any]) -> Iterator[Item]:
+        cursor = None
+        while True:
+            page = page_type.model_validate(self.transport.request("GET", path, params=params | {"cursor": cursor}))
+            yield from page.items
+            if (cursor := page.next) is None:
+                return
+
+
+def _fields(kind: type[BaseModel], arguments: Mapping[str, Any]) -> Document:
+    """Validates those of a method's arguments that are fields of `kind`, and returns them as JSON."""
+    given = {name: value for name, value in arguments.items() if name in kind.model_fields}
+    return validated(kind, given).model_dump(mode="json", exclude_defaults=True)
+
+
+def _member_sha256(archive_path: Path, name: str) -> str:
+    digest = hashlib.sha256()
+    with tarfile.open(archive_path) as archive:
+        member = archive.extractfile(name)
+        for piece in pieces_of(member) if member else ():
+            digest.update(piece)
+    return digest.hexdigest()

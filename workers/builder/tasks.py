@@ -1,0 +1,97 @@
+"""What the builder's process can be asked, and what it answers. Each `function` is in this package."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+REFUSAL_CODES = ("parse-failed", "build-failed")
+"""TensorRT itself said no, so its log probably holds a better reason."""
+
+
+@dataclass
+class Found:
+    """A probe's answer: the devices, the runtimes, the one target, or the one library's list of operators."""
+
+    items: list[Any]
+
+
+@dataclass
+class ListDevices:
+    function: ClassVar = "cuda:list_devices"
+    result_type: ClassVar = Found
+
+
+@dataclass
+class ListRuntimes:
+    function: ClassVar = "probe:list_runtimes"
+    result_type: ClassVar = Found
+
+
+@dataclass
+class ProbeBuilder:
+    function: ClassVar = "probe:probe"
+    result_type: ClassVar = Found
+    builder: str
+    device: dict[str, Any] | None
+
+
+@dataclass
+class ProbePlugin:
+    function: ClassVar = "probe:probe_plugin"
+    result_type: ClassVar = Found
+    builder: str
+    path: str
+
+
+@dataclass
+class Setup:
+    """What every task of an attempt starts TensorRT with."""
+
+    target: dict[str, Any]
+    options: dict[str, Any]
+    """Those that differ from their defaults, and the profiling verbosity."""
+    plugin_paths: dict[str, str]
+    input_paths: dict[str, str]
+    """By the option that names the file, or as `shared_timing_cache`."""
+    work_dir: str
+    """Results are written here, each named after its role."""
+    phase_path: str
+    batches: list[dict[str, Any]]
+
+
+@dataclass
+class Built:
+    sha256: str
+    facts: dict[str, Any]
+    builder_time_s: float
+    timing_cache_dropped: bool
+
+
+@dataclass
+class Build(Setup):
+    function: ClassVar = "build:build"
+    result_type: ClassVar = Built
+    model_path: str
+    fp32_nodes: list[str]
+    pins: list[dict[str, Any]]
+
+
+@dataclass
+class Measured:
+    timing: dict[str, Any]
+    layer_times_ms: dict[str, float]
+    outputs: list[dict[str, str]]
+    incomparable: list[str]
+
+
+@dataclass
+class Measure(Setup):
+    function: ClassVar = "measure:measure"
+    result_type: ClassVar = Measured
+
+
+@dataclass
+class MergeCaches(Setup):
+    function: ClassVar = "timing_cache:merge_caches"
+    result_type: ClassVar = type(None)
