@@ -2,18 +2,25 @@ PYTHON ?= python3
 PORT ?= 8000
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench lock
+.PHONY: install demo test test-quick lint docs bench lock
 
 install: .venv/installed
 
-.venv/installed: requirements.txt pyproject.toml
+# What running needs, at the pinned versions.
+.venv/runnable: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --requirement requirements.txt
-	$(BIN)/python -m pip install --quiet --no-deps --editable .
+	$(BIN)/python -m pip install --quiet --constraint requirements.txt --editable .
 	touch $@
 
-demo: install
+.venv/installed: .venv/runnable
+	$(BIN)/python -m pip install --quiet --requirement requirements.txt
+	touch $@
+
+demo: .venv/runnable
 	PATH="$(CURDIR)/$(BIN):$$PATH" sh scripts/demo.sh $(PORT)
+
+test-quick: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow" --quiet
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
@@ -24,7 +31,11 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# For example, ARGS="--only builds --rounds 3"; see docs/speed.md.
+# Writes the generated pages in docs/reference.
+docs: install
+	$(BIN)/python -m scripts.reference
+
+# For example, ARGS="--only builds --rounds 3"; see docs/reference/speed.md.
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
 

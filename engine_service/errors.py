@@ -47,6 +47,11 @@ class Finding:
     evidence: list[Evidence] = field(default_factory=list)
 
 
+def first_error(findings: Iterable[Finding]) -> Problem | None:
+    """Returns the first finding whose severity is `error`, as the reason for a refusal or failure."""
+    return next((Problem(f.code, f.message, f.hint, f.evidence) for f in findings if f.severity == "error"), None)
+
+
 def most_severe_first(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))
 
@@ -77,7 +82,7 @@ class ServerUnreachable(ServiceError):
 
 
 def did_you_mean(name: str, known_names: Iterable[str]) -> str:
-    """A sentence, with a leading space, that suggests the nearest name; or nothing."""
+    """Returns a sentence, with a leading space, that suggests the nearest name; or nothing."""
     by_lowercase = {known.lower(): known for known in known_names}
     nearest = get_close_matches(name.lower()[:200], by_lowercase, n=1)
     return f" Did you mean {by_lowercase[nearest[0]]}?" if nearest else ""

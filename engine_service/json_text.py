@@ -16,7 +16,7 @@ def read_options_file(path: Path) -> dict[str, Any]:
 
 
 def read_json_object(content: bytes | str, source: str, code: str = "invalid-request") -> dict[str, Any]:
-    """Bytes may be UTF-8, UTF-16 or UTF-32. `source` names the content at the start of a refusal."""
+    """Parses a JSON object from text, UTF-8, UTF-16 or UTF-32. `source` names it in a refusal."""
     try:
         text = content.removeprefix("\ufeff") if isinstance(content, str) else content
         value = json.loads(text, object_pairs_hook=_without_repeats)
@@ -40,7 +40,7 @@ def read_json_object(content: bytes | str, source: str, code: str = "invalid-req
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """`json` would keep the last value of a repeated key, and so drop an option silently."""
+    """Refuses a key with two values, of which `json` would silently keep the last."""
     members: dict[str, Any] = {}
     for key, value in pairs:
         if key in members and members[key] != value:

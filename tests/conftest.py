@@ -1,3 +1,6 @@
+import os
+import re
+from collections import Counter
 from contextlib import closing
 
 import pytest
@@ -8,6 +11,46 @@ from tests.servers import Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+SERVER_FIXTURES = {
+    "shared_servers",
+    "start_server",
+    "postgres",
+    "s3",
+    "browser",
+    "server",
+    "guarded",
+    "tight",
+    "jetson",
+}
+# What a fresh clone may lack, and CI must have.
+CI_HAS = re.compile(r"PostgreSQL|Redis|nginx|chromium|\.\./shared")
+
+
+def pytest_collection_modifyitems(items):
+    """Marks the tests that start servers as slow, which leaves the others as the quick tier."""
+    for item in items:
+        if SERVER_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("slow")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("TEST_REQUIRE_SERVERS") and CI_HAS.search(report.longrepr[2]):
+        report.outcome, report.longrepr = "failed", f"This may not be skipped here. {report.longrepr[2]}"
+    return report
+
+
+pytest_make_collect_report = pytest_runtest_makereport
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = Counter(
+        report.longrepr[2].removeprefix("Skipped: ") for report in terminalreporter.stats.get("skipped", ())
+    )
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"Skipped {count}: {reason}")
 
 
 @pytest.fixture(scope="session")

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from engine_service.cli.commands.serve import serve
-from engine_service.cli.commands.worker import worker
+from engine_service.cli.commands.serve import serve, worker
 from engine_service.settings import Settings, variable_name
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).resolve().parents[1]
 SECRETS = ["POSTGRES_PASSWORD", "BROKER_PASSWORD", "ADMIN_TOKEN", "WORKER_TOKEN"]

@@ -7,10 +7,13 @@ import sysconfig
 from pathlib import Path
 
 import httpx
+import pytest
 from hatchling.build import build_wheel
 
 from tests import models
 from tests.servers import environment, eventually
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_wheel_serves_and_builds_from_a_folder_with_its_own_workers_and_migrations(tmp_path, monkeypatch):

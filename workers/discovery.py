@@ -34,7 +34,7 @@ class Device(BaseModel):
 
     @property
     def environment(self) -> dict[str, str]:
-        """A child sees this device only, as its device 0."""
+        """The variables under which a child sees only this device, as its device 0."""
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         return {"CUDA_VISIBLE_DEVICES": visible.split(",")[self.index].strip() if visible else str(self.index)}
 
@@ -60,7 +60,7 @@ class Host:
     """What was looked for and not found, or found and not usable."""
 
     def slots(self, at_least: int) -> list[list[Installation]]:
-        """What each worker offers: one worker for each device, and more that build on the CPU alone."""
+        """Returns what each worker offers: one worker for each device, and more that build on the CPU alone."""
         by_device: dict[str | None, dict[str, Installation]] = {}
         for found in self.installations:
             by_device.setdefault(found.device.pci_bus_id if found.device else None, {}).setdefault(
@@ -72,7 +72,7 @@ class Host:
 
 
 def builder_pythons(setting: str) -> list[str]:
-    """Absolute, since children run in other folders."""
+    """Returns the Pythons in the setting as absolute paths, since children run in other folders."""
     return [
         os.path.abspath(python) if os.sep in python else python
         for python in (setting or sys.executable).split(os.pathsep)

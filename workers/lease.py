@@ -92,7 +92,7 @@ class Lease:
             wait_s = min(wait_s * 2, _LONGEST_RETRY_WAIT_S)
 
     def ship_log(self) -> None:
-        """What is written meanwhile waits for the next call, or a busy log would keep a slow server busy for ever."""
+        """Sends the log up to its present end, since chasing a busy log would keep a slow server busy for ever."""
         with self._shipping, self.log_path.open("rb") as log:
             end_offset = min(self.log_path.stat().st_size, self._client.assignment.max_log_bytes)
             log.seek(self.shipped_bytes)
@@ -111,7 +111,7 @@ class Lease:
             self._server_verdict = "cancelled"
 
     def _repeat(self, action: Callable[[], None], longest_interval_s: float) -> None:
-        """The slower the server answers, the less often it is called, so that a large fleet cannot swamp it."""
+        """Repeats a call, the less often the slower the server answers, so that a large fleet cannot swamp it."""
         interval_s = _USUAL_INTERVAL_S
         while not self._closed.wait(min(interval_s, longest_interval_s)):
             started_at, interval_s = time.monotonic(), _USUAL_INTERVAL_S

@@ -20,7 +20,7 @@ class _Entry:
 
 
 class ModelCache:
-    """The workers of one process share it, and it lasts only as long as they do."""
+    """Recent models on disk, which the workers of one process share for as long as they run."""
 
     def __init__(self, folder: Path, capacity_bytes: int) -> None:
         self._folder = folder
@@ -83,5 +83,5 @@ class ModelCache:
 
 
 def _onnx_name(sha256: str) -> str:
-    """No external data file of that same model can be named by its hash."""
+    """Returns a name for the .onnx file that none of its external data files can have."""
     return f"{sha256}.onnx"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine_service.children.tasks import ChildDied, run_task
-from engine_service.errors import Finding, ServiceError
+from engine_service.errors import Finding, ServiceError, first_error
 from engine_service.files import file_sha256
 from engine_service.graph.contracts import Preparation, PrepareRequest
 from engine_service.wire.builds import TimingCacheUse
@@ -21,9 +21,10 @@ from workers.model_cache import ModelCache
 @dataclass
 class Engine:
     facts: EngineFacts
-    sha256: str | None = None
-    """Of the bytes as they left the builder; None for an engine that was stored already."""
+    sha256: str
+    """Of the bytes as they left the builder."""
     timing_cache: TimingCacheUse | None = None
+    was_stored: bool = False
 
 
 @dataclass
@@ -62,8 +63,8 @@ def run_pipeline(attempt: Attempt, models: ModelCache, results: Results) -> None
 
 
 def _raise_any_error(findings: list[Finding]) -> None:
-    for fatal in (finding for finding in findings if finding.severity == "error"):
-        raise ServiceError(fatal.code, fatal.message, fatal.hint, fatal.evidence)
+    if error := first_error(findings):
+        raise ServiceError.of(error)
 
 
 def _require_unchanged_plugins(attempt: Attempt) -> None:
@@ -87,7 +88,11 @@ def _fetch_stored_engine(attempt: Attempt) -> Engine | None:
             raise
         return None
     attempt.say(f"The engine {stored.file.sha256} is stored already, so only its checks are run.")
-    return Engine(stored.facts.model_copy(update={"check": "It was stored by an earlier build."}))
+    return Engine(
+        stored.facts.model_copy(update={"check": "It was stored by an earlier build."}),
+        stored.file.sha256,
+        was_stored=True,
+    )
 
 
 def _prepare(attempt: Attempt, model_path: Path, inputs: Mapping[str, Path], *, repair: bool) -> Preparation:

@@ -76,7 +76,8 @@ def _report(attempt: Attempt, results: Results, failure: Exception | None) -> At
             preparation.findings,
         )
     if engine := results.engine:
-        report.engine, report.timing_cache, report.reused_engine = engine.facts, engine.timing_cache, not engine.sha256
+        report.engine, report.timing_cache = engine.facts, engine.timing_cache
+        report.reused_engine = engine.sha256 if engine.was_stored else None
         if check := results.check:
             report.engine = engine.facts.model_copy(update={"check": check.summary})
             report.measurement, report.layer_times_ms = check.measurement, check.layer_times_ms

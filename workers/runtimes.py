@@ -13,7 +13,7 @@ from workers.discovery import Host, Prober, builder_pythons
 
 
 def find_machines(pythons: str, compute_capability: int | None) -> list[Machine]:
-    """Each runtime beside the first GPU, which is the one that a program gets unless it asks for another."""
+    """Returns each runtime beside the first GPU, which is the one that a program gets unless it asks for another."""
     host, machines = Host(), []
     with tempfile.TemporaryDirectory() as folder:
         for python in builder_pythons(pythons):

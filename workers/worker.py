@@ -62,16 +62,16 @@ class Worker:
             threading.Thread(target=self._consume_wakeups, args=(broker_url,), daemon=True).start()
 
     def drain(self) -> None:
-        """Finish the current build, and take no other."""
+        """Has the worker finish its current build, and take no other."""
         self._draining.set()
 
     def release(self) -> None:
-        """Stop the current build, and hand it back at no cost."""
+        """Has the worker stop its current build, and hand it back at no cost."""
         self._draining.set()
         self._releasing.set()
 
     def join(self) -> None:
-        """After `drain` or `release`: waits for the current build's report, then says goodbye."""
+        """Waits, after `drain` or `release`, for the current build's report, and then says goodbye."""
         with self._busy, self._announcing:
             self._stopped.set()
             try:
@@ -143,7 +143,7 @@ class Worker:
 
 
 def _device_lock(device: Device | None) -> AbstractContextManager[object]:
-    """Two builds on one device would spoil each other's timings, even if they come from two worker processes."""
+    """Returns the lock that keeps two builds, even of two processes, from spoiling one device's timings."""
     if device is None:
         return nullcontext()
     path = Path(tempfile.gettempdir(), f"engine-service-gpu-{device.pci_bus_id.replace(':', '-')}.lock")

@@ -83,7 +83,7 @@ def require_same_origin(request: Request) -> None:
 
 
 def _require_local_caller(request: Request) -> None:
-    """A foreign Host is what DNS rebinding looks like."""
+    """Refuses a request with a foreign Host, which is what DNS rebinding looks like, or signs of a proxy."""
     host = _HOST_HEADER.fullmatch(request.headers.get("host", ""))
     if not (host and is_loopback(host[1] or host[2])):
         raise _foreign("names a host other than this machine")

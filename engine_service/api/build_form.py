@@ -15,7 +15,7 @@ from engine_service.files import pieces_of
 from engine_service.json_text import read_json_object
 from engine_service.options.build_options import FILE_OPTIONS
 from engine_service.settings import Settings
-from engine_service.usecases.builds.form import Uploads
+from engine_service.usecases.builds.submit import Uploads
 from engine_service.validation import validated
 from engine_service.wire.requests import BuildRequest
 

@@ -17,7 +17,7 @@ _ONE_RANGE = re.compile(r"bytes=(?=.*\d)(\d{0,18})-(\d{0,18})", re.ASCII)
 
 
 def attachment(filename: str) -> dict[str, str]:
-    """The name must come from `file_stem`, which leaves nothing to escape."""
+    """Returns the header of a download. The name must come from `file_stem`, which leaves nothing to escape."""
     return {"Content-Disposition": f'attachment; filename="{filename}"'}
 
 
@@ -41,7 +41,7 @@ def blob_response(request: Request, service: Service, file: StoredFile, filename
 
 
 def _requested_range(request: Request, size_bytes: int) -> tuple[int, int] | None:
-    """A header that is malformed, or asks for several ranges, is ignored, as RFC 9110 allows."""
+    """Returns the one range asked for. A malformed header, or several ranges, is ignored, as RFC 9110 allows."""
     match = _ONE_RANGE.fullmatch(request.headers.get("range", ""))
     if not match:
         return None

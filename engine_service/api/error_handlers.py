@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 class _AsciiJSONResponse(JSONResponse):
-    """An error may quote input that is not valid Unicode."""
+    """JSON in ASCII alone, since an error may quote input that is not valid Unicode."""
 
     def render(self, content: object) -> bytes:
         return json.dumps(content).encode()

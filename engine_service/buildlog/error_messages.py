@@ -56,7 +56,7 @@ _VARIABLE_PART = re.compile(r"""'[^']*'|"[^"]*"|\(Unnamed Layer\* \d+\) \[[\w ]+
 
 
 def is_unlabelled_error(state: RunState, message: Message) -> bool:
-    """Whether a message with no level, or with a level that any program might have written, reports a failure."""
+    """Returns whether a message with no level, or one that any program might have written, reports a failure."""
     text = message.text[:_MAX_TEXT_CHARS]
     if text.startswith("Traceback (most"):
         return state.proven
@@ -66,7 +66,7 @@ def is_unlabelled_error(state: RunState, message: Message) -> bool:
 
 
 def error_opens_run(state: RunState, message: Message) -> bool:
-    """At the default log level, errors may be all that shows of a further build."""
+    """Returns whether an error begins a further build, of which a quiet log may show nothing else."""
     if not (state.verdict or (not state.framed and (state.gave_up or state.stage == Stage.BUILT))):
         return False
     text = message.text[:_MAX_TEXT_CHARS]
@@ -107,7 +107,7 @@ def add_error(state: RunState, message: Message) -> None:
 
 
 def _as_first_written(text: str) -> str:
-    """Where line breaks were lost: restores the one before a parser's reason, and drops the output that followed."""
+    """Restores the lost line break before a parser's reason, and drops the output that followed."""
     text = _JOINED_REASON.sub("\\1\n", text, count=1)
     if wrapped := _WRAPPED_REASON.search(text):
         depth = 1
@@ -139,7 +139,7 @@ def _stage(state: RunState) -> str:
 
 
 def _continues_parser_error(state: RunState, text: str) -> bool:
-    """The ONNX parser reports one failure as up to five errors: the node, a dump of it, and the reason."""
+    """Returns whether this is a further part of one parser failure, which takes up to five errors."""
     error = state.open_error
     if _NODE_DUMP.search(text) and "While parsing" not in text:
         state.block = None if "End node" in text else "node"

@@ -44,7 +44,7 @@ def finish(state: RunState) -> Run:
 
 
 def loose_ends(run: Run) -> tuple[list[Tensor], list[Tensor]]:
-    """The tensors that no layer produces, and those that no layer consumes."""
+    """Returns the tensors that no layer produces, and those that no layer consumes."""
     if any("_myl" in layer.name for layer in run.layers):
         return [], []  # Compiler kernels rename the tensors between them, so loose ends prove nothing.
     consumed = {tensor.name: tensor for layer in run.layers for tensor in layer.inputs}
@@ -113,7 +113,7 @@ def _time(state: RunState) -> None:
 
 
 def _name_nodes(state: RunState) -> None:
-    """The builder's errors name its own layers; people know the ONNX nodes that those came from."""
+    """Adds to each error the ONNX nodes that the builder's layer came from."""
     for error in state.run.errors:
         if error.layer_name or error.survived:
             continue

@@ -29,7 +29,7 @@ def is_inspector_json(head: str) -> bool:
 
 
 def _first_row(head: str) -> re.Match[str] | None:
-    """Pasted JSON may follow a few lines of text, but JSON that a log prints is only part of that log."""
+    """Finds the first row of pasted JSON, which may follow a few lines of text but not a log."""
     opening = _OPENING.search(head, 0, 4096)
     if not opening or find_prefixes(head[: opening.start()]) or "&&&& " in head[: opening.start()]:
         return None
@@ -91,7 +91,7 @@ class _Rows:
 
 
 def _text(value: object) -> str:
-    """JSON escapes can spell NULs and lone surrogates, which databases refuse."""
+    """Returns the value as text without NULs or lone surrogates, which databases refuse."""
     return value.replace("\0", "").encode(errors="replace").decode() if isinstance(value, str) else ""
 
 
@@ -106,7 +106,7 @@ def _items(value: object) -> list[Any]:
 
 
 def _dimensions(value: object) -> list[int]:
-    """None at all where one is unreadable, since a shorter shape would mislead."""
+    """Returns a shape, or none at all if one size is unreadable, since a shorter shape would mislead."""
     sizes = [_SIZE.fullmatch(str(size)) if isinstance(size, int | float | str) else None for size in _items(value)]
     return [max(int(size[1]), -1) for size in sizes if size] if all(sizes) else []
 

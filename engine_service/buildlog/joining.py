@@ -134,7 +134,7 @@ def _narrow(layer: Layer, contests: list[Contest], fits: Callable[[Tensor, str],
 
 
 def _fitting(layer: Layer, contests: list[Contest]) -> list[Contest]:
-    """A timing in another data type is never this layer's; the layout is weaker evidence, and only breaks ties."""
+    """Returns the contests in the layer's data type; the layout is weaker evidence, and only breaks ties."""
     contests = _narrow(layer, contests, _has_type)
     if len(contests) > 1:
         contests = _narrow(layer, contests, _has_layout) or contests
@@ -187,7 +187,7 @@ def _reformat_contests(
 
 
 def _tables(layer: Layer, tables: dict[str | None, list[Contest]]) -> list[Contest]:
-    """A detailed listing shows a compiler region as its kernels, each named after the operation that was tuned."""
+    """Returns the cost tables of a compiler region's kernel, which is named after the operation that was tuned."""
     if not (layer.tactic_name and tables):
         return []
     found = tables.get(COMPILER_SUFFIX.sub("", layer.name), [])[-_MAX_CONTESTS_PER_LAYER:]
@@ -195,7 +195,7 @@ def _tables(layer: Layer, tables: dict[str | None, list[Contest]]) -> list[Conte
 
 
 def _likeliest(contests: list[Contest], engine: EngineState) -> Contest:
-    """Of contests that all fit: the kept engine's and the fastest, but the real timing rather than its cached copy."""
+    """Picks among fitting contests the kept engine's and the fastest, and a real timing before its cached copy."""
     best = min(contests, key=lambda one: (one.engine is not engine, (one.winner and one.winner.time_ms) or 0.0))
     if best.winner and best.winner.source == "timing-cache":
         measured = (one for one in contests if one.formats == best.formats and len(one.candidates) > 1)

@@ -53,7 +53,7 @@ def complete(layer: Layer) -> None:
 
 
 def number_profiles(run: Run, stated_profiles: int) -> None:
-    """Names carry `[profile N]` from the second profile on; a compiler kernel may only share its region's."""
+    """Sets each layer's profile from the `[profile N]` in its name, or for a compiler kernel its region's."""
     by_region: dict[str, int] = {}
     for layer in run.layers:
         names = [layer.name, *(tensor.name for tensor in layer.inputs + layer.outputs)]
@@ -83,7 +83,7 @@ def _listed(state: RunState) -> list[Layer]:
 
 
 def _inferred(state: RunState, engine: EngineState) -> list[Layer]:
-    """A profile names every layer that ran, placement every layer but the reformats, and tuning those it timed."""
+    """Makes up a layer listing from the profile, or else the placements, or else the timings."""
     tuned: dict[str, list[Contest]] = defaultdict(list)
     for contest in state.tuning.contests:
         if contest.layer_name and not contest.is_reformat and contest.engine is engine:
@@ -107,7 +107,7 @@ def _inferred(state: RunState, engine: EngineState) -> list[Layer]:
 
 
 def _name_kernels(state: RunState) -> None:
-    """A kernel is often named once, while other layers use it straight from the timing cache."""
+    """Gives a kernel's name to the layers that took the same tactic from the timing cache."""
     run, by_layer = state.run, state.tuning.kernels
     by_id = {tactic: kernel for (_, tactic), kernel in by_layer.items()}
     rows: list[Candidate | Layer] = [*run.candidates, *run.layers]
@@ -130,7 +130,7 @@ def _name_kernels(state: RunState) -> None:
 
 
 def _onnx_nodes(name: str, state: RunState) -> list[str]:
-    """A fused layer's name is built from the names of its parts."""
+    """Returns the ONNX nodes that a fused layer's name is built from."""
     name = _PROFILE.sub("", name)
     if not state.origins or name.startswith("Reformatting CopyNode"):
         return []

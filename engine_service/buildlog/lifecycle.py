@@ -34,7 +34,7 @@ def _only_loads(command_line: str) -> bool:
 
 
 def _is_another_invocation(state: RunState, message: Message) -> bool:
-    """Loading an engine belongs to the build before it."""
+    """Returns whether a new run begins here. Loading an engine belongs to the build before it."""
     return _has_begun(state, message) and not (state.stage >= Stage.GENERATED and _only_loads(message.text))
 
 

@@ -43,7 +43,7 @@ _ARROW = re.compile(r"->(?<![^\])] ->)(?<![^ ]->)")
 
 
 def described_tensor(name: str, dims: list[int], type_text: str, format_text: str) -> Tensor:
-    """From the inspector's fields. Where the format is a bare type name, it says nothing of the layout."""
+    """Returns the tensor that the inspector's fields describe. A bare type name says nothing of the layout."""
     return Tensor(name, dims, data_type(type_text or format_text), format_text if " " in format_text else None)
 
 
@@ -82,7 +82,7 @@ def _detailed_heading(state: RunState, match: Match, message: Message) -> None:
 
 
 def read_layer_name(state: RunState, message: Message) -> bool:
-    """Without detailed profiling verbosity, `Layers:` is followed by bare names. False once they have ended."""
+    """Reads one of the bare names that may follow `Layers:`, and returns False once they have ended."""
     text = message.text
     if not (text and message.prefix.foreign) or text.startswith(("Name: ", "Bindings:", "I/O Tensors:", "&&&&")):
         return False

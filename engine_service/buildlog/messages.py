@@ -94,7 +94,7 @@ def _batches(texts: Iterable[str]) -> Iterator[list[Message]]:
 
 
 def _last_message_start(text: str) -> int:
-    """Where to cut an overlong line so that no message is torn, unless one message is itself overlong."""
+    """Returns where to cut an overlong line so that no message is torn, unless one is itself overlong."""
     for window_chars in (4096, MAX_MESSAGE_CHARS):
         offset = max(0, len(text) - window_chars)
         tail = text[offset:]
@@ -177,7 +177,7 @@ class _LineSplitter:
 
 
 def _unquote(text: str, prefix: Prefix) -> str:
-    """Recent Triton versions write each message as a quoted string."""
+    """Removes the quotes that recent Triton versions put around each message."""
     if prefix.tool == "triton" and len(text) > 1 and text[0] == text[-1] == '"':
         return text[1:-1].replace('\\"', '"')
     return text

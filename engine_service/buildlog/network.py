@@ -59,7 +59,7 @@ def _uff_node(state: RunState, match: Match, message: Message) -> None:
 
 
 def add_tensor(tensors: list[Tensor], tensor: Tensor) -> None:
-    """Several messages may describe one tensor. The first has the network's own shape, so later ones only add."""
+    """Records a tensor. Its first mention has the network's own shape, so later ones only add to it."""
     for known in tensors[:1000]:
         if known.name == tensor.name:
             known.dims = known.dims or tensor.dims
@@ -119,7 +119,7 @@ def _region_origin(state: RunState, match: Match, message: Message) -> None:
 
 
 def read_metadata(state: RunState, message: Message) -> bool:
-    """A region's ONNX nodes may run over several lines; False once they have ended."""
+    """Reads a further line of a region's ONNX nodes, and returns False once they have ended."""
     if not message.text.startswith("[ONNX Layer: "):
         return False
     state.region_nodes += onnx_nodes_in(message.text)
@@ -154,7 +154,7 @@ def _plugin(state: RunState, match: Match, message: Message) -> None:
 @RULES.starting(("Registered plugin creator", "Plugin creator already", "Importing initializer", "Searching for input"))
 @RULES.starting(("Registering tensor: ", "=============== Computing ", "Fastest Tactic: "))
 def _routine(state: RunState, match: Match, message: Message) -> None:
-    """Frequent, and empty of facts; recognising them spares the search for a phrase."""
+    """Skips a frequent message that holds no facts, which spares the search for a phrase."""
 
 
 @RULES.starting("Applying generic optimizations to the graph", opens=after_generation)

@@ -52,7 +52,7 @@ def _metric(state: RunState, match: Match, message: Message) -> None:
     ("min: ", "max: ", "mean: ", "median: ", "percentile: "), rf"({NUMBER}) ms(?: at ({NUMBER})%)?", proof=False
 )
 def _statistic(state: RunState, match: Match, message: Message) -> None:
-    """7.x gives each figure a line, under the metric's name."""
+    """Reads one figure of TensorRT 7, which gives each a line under the metric's name."""
     if state.latency is None:
         return
     if match[1] != "percentile: ":

@@ -79,7 +79,7 @@ CARRIER = re.compile(
 
 
 def find_prefixes(text: str) -> list[Span]:
-    """Start, end and meaning of each logger prefix in a line; there are many where line breaks were lost."""
+    """Returns the start, end and meaning of each logger prefix in a line, which may have many."""
     found = [(match.start(), match.end(), _bracketed(match[0])) for match in BRACKETED.finditer(text)]
     # The usual line: one prefix at its start, and no room for a wrapper's.
     if found and not found[0][0] and len(found) == 1 and "]:" not in text and len(text) < 400:
@@ -100,7 +100,7 @@ def find_prefixes(text: str) -> list[Span]:
 
 
 def split_homemade_prefix(text: str) -> tuple[Prefix, str]:
-    """For programs with a logger of their own, which write `WARNING: text` or the like."""
+    """Splits off the prefix of a program's own logger, such as `WARNING: `."""
     match = _HOMEMADE.match(text)
     if not match:
         return NO_PREFIX, text

@@ -41,7 +41,7 @@ _ULTRALYTICS_DEVICE = re.compile(r"CUDA:\d+ \(([^,()]{1,99}), \d+MiB\)")
 
 
 def read_report(chunks: Iterable[bytes], *, max_text_bytes: int = MAX_TEXT_BYTES) -> Report:
-    """The runs in a log, inspector JSON or profile JSON; none where the input is something else."""
+    """Returns the runs in a log, inspector JSON or profile JSON; none where the input is something else."""
     texts = decode(chunks, max_text_bytes=max_text_bytes)
     head = next(texts, "")
     texts = chain([head], texts)

@@ -289,5 +289,5 @@ class Report:
 
 
 def builder_title(version: str) -> str:
-    """A log may give only the number. TensorRT-RTX counts from 1, and no TensorRT before 3 is read here."""
+    """Names the builder by its version alone. TensorRT-RTX counts from 1, and no TensorRT before 3 is read."""
     return "TensorRT-RTX" if version.startswith(("1.", "2.")) else "TensorRT"

@@ -33,7 +33,7 @@ class Rules:
     def starting(
         self, start: str | tuple[str, ...], rest: str = "", *, opens: Opens | None = None, proof: bool = True
     ) -> Callable[[Handler], Handler]:
-        """For messages that begin with fixed words, which become group 1. `rest` is a pattern for what follows."""
+        """Registers a handler for messages that begin with fixed words, which become group 1, and then match `rest`."""
         starts = (start,) if isinstance(start, str) else start
         pattern = re.compile(f"({'|'.join(map(re.escape, starts))}){rest}", re.ASCII)
 
@@ -45,7 +45,7 @@ class Rules:
         return register
 
     def containing(self, phrase: str, rest: str = "") -> Callable[[Handler], Handler]:
-        """For messages that begin with a name, which is all that precedes the match."""
+        """Registers a handler for messages that begin with a name, which is all that precedes the match."""
         pattern = re.compile(re.escape(phrase) + rest, re.ASCII)
 
         def register(read: Handler) -> Handler:

@@ -147,7 +147,7 @@ class RunState:
                 self.outlive_errors()
 
     def outlive_errors(self) -> None:
-        """The build has moved on, so no error so far was its end."""
+        """Marks every error so far as survived, since the build has moved on."""
         if self.open_error:
             self.open_error.survived = True
         for error in self.pending_errors:

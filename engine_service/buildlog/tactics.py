@@ -78,7 +78,7 @@ def _format_combination(state: RunState, match: Match, message: Message) -> None
 
 @lru_cache(maxsize=256)
 def _split_runner(text: str) -> tuple[str, str | None]:
-    """`NAME (RUNNER)`, where the name may hold parentheses too."""
+    """Splits `NAME (RUNNER)`, where the name may hold parentheses too."""
     start = text.rfind("(")
     match = _RUNNER.match(text, start) if start >= 0 else None
     return (text[:start].rstrip(), sys.intern(match[1])) if match else (text, None)

@@ -24,7 +24,7 @@ _FORMAT_START = re.compile(r"(?:^|, )(?=[A-Z]\w*\()")
 
 @lru_cache(maxsize=8192)
 def tactic_id(text: str) -> str:
-    """Older versions print a tactic as signed decimal, newer ones as hex."""
+    """Returns a tactic's id in hex. Older versions print it as signed decimal."""
     return f"0x{int(text, 16 if text.startswith('0x') else 10) % 2**64:016x}"
 
 
@@ -34,7 +34,7 @@ def byte_count(amount: str, unit_bytes: int) -> int:
 
 @lru_cache(maxsize=256)
 def data_type(description: str) -> str | None:
-    """One name for `Half`, `float16`, `DataType.HALF` and `Row major linear FP16 format`."""
+    """Returns one name for `Half`, `float16`, `DataType.HALF` and `Row major linear FP16 format`."""
     match = _TYPE_WORD.search(description)
     if not match:
         return None
@@ -47,12 +47,12 @@ def dimensions(text: str) -> list[int]:
 
 
 def vector_width(text: str) -> int:
-    """8 for `1,32:8,7,7`."""
+    """Returns the vector width in a list of strides: 8 for `1,32:8,7,7`."""
     return next((int(width) for _, width in _DIMENSION.findall(text) if width), 1) if ":" in text else 1
 
 
 def listed_tensors(text: str) -> list[Tensor]:
-    """One side of an `Engine Layer Information` row. Names may hold commas and brackets, so the suffixes delimit."""
+    """Reads one side of an `Engine Layer Information` row, by its suffixes, since names may hold commas."""
     tensors = []
     start = 0
     for match in _TENSOR_SUFFIX.finditer(text):
@@ -74,7 +74,7 @@ def _described(
 
 
 def split_formats(combination: str) -> tuple[list[str], list[str]]:
-    """The inputs' and outputs' formats in `Half(784,1:8,28,1), Float(1) -> Half(3136,1:8,112,4)`."""
+    """Returns the inputs' and outputs' formats in `Half(784,1:8,28,1), Float(1) -> Half(3136,1:8,112,4)`."""
     inputs, _, outputs = combination.partition(" where ")[0].partition("->")
     return _formats(inputs), _formats(outputs)
 

@@ -32,7 +32,7 @@ class _ForkedChild:
 
 
 class ForkServer:
-    """The parent's side. The process starts at first use, and again if it has died."""
+    """The parent's handle on a fork server, which starts at first use, and again if it has died."""
 
     def __init__(self, module: str) -> None:
         self._module = module
@@ -75,7 +75,7 @@ class ForkServer:
 
 
 def serve(task: Callable[..., None]) -> None:
-    """The fork server's side. Requests arrive on standard input."""
+    """Runs the fork server, which forks a child for each request on standard input."""
     requests, nowhere = socket.socket(fileno=os.dup(0)), os.open(os.devnull, os.O_RDWR)
     for descriptor in (0, 1, 2):
         os.dup2(nowhere, descriptor)
@@ -95,7 +95,7 @@ def serve(task: Callable[..., None]) -> None:
 
 
 def _watch(task: Callable[[], None], cwd: str, output: int, reports: int) -> NoReturn:
-    """Only a parent learns how a process ended, so this one stands between, and reports the pid and then the status."""
+    """Forks the task, and reports its pid and then its status, which only a parent can learn."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     own_pid = os.getpid()
     if pid := os.fork():

@@ -74,7 +74,7 @@ def start_command(
 
 
 def supervise(child: Child, memory_limit_bytes: int, should_stop: Callable[[], bool]) -> ChildExit:
-    """Memory is watched as resident size, since CUDA cannot bear a limit on addresses."""
+    """Waits for the child, and kills it at a limit. Memory is resident size: CUDA cannot bear an address limit."""
     statuses: list[int] = []
     # Waiting with a timeout polls, which would add up to 50 ms to every child.
     waiter = threading.Thread(target=lambda: statuses.append(child.wait()), daemon=True)

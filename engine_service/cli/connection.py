@@ -24,7 +24,7 @@ token_option = click.option("--token", envvar="ENGINE_SERVICE_TOKEN", help="Bett
 
 @dataclass
 class Connection:
-    """Opened late, so that a mistake in the arguments is reported without starting a server."""
+    """A way to the server that is opened late, so that a mistake in the arguments starts no server."""
 
     url: str | None
     token: str | None

@@ -44,3 +44,11 @@ def print_error(problem: Problem, *, as_json: bool) -> None:
         click.echo(json.dumps({"error": asdict(problem)}, indent=2))
     else:
         say(describe_problem("Error", problem), err=True)
+
+
+def print_result(document: object, text: str, *, as_json: bool) -> None:
+    print_json(document) if as_json else say(text)
+
+
+def print_listing(document: object, headers: Sequence[str], rows: Iterable[Sequence[object]], *, as_json: bool) -> None:
+    print_json(document) if as_json else print_table(headers, rows)

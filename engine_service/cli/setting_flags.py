@@ -15,7 +15,7 @@ Chosen = TypeVar("Chosen")
 
 
 def size_in_bytes(text: str) -> int:
-    """The names end in _BYTES, so here a bare number is bytes."""
+    """Reads a setting's size, in which a bare number is bytes."""
     return int(text) if str(text).isdigit() else parse_size_bytes(text)
 
 

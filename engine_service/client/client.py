@@ -169,7 +169,7 @@ class Client:
     def import_log(
         self, log: StrPath | IO[bytes], name: str | None = None, labels: Mapping[str, str] | None = None
     ) -> list[Build]:
-        """Each run in the log becomes a build."""
+        """Stores each run in the log as a build."""
         params: dict[str, Any] = {"name": name, "label": join_labels(labels or ())}
         if isinstance(log, str | os.PathLike):
             params["name"] = name or default_name(Path(log))
@@ -209,11 +209,11 @@ class Client:
         return Manifest.model_validate(self.documents.manifest(build_id))
 
     def download_engine(self, build_id: str, destination: StrPath = ".") -> Path:
-        """Verified, and atomic. If the destination is a folder, the engine keeps its own file name there."""
+        """Saves the engine, verified and atomically. In a folder, it keeps its own file name."""
         return self.documents.download_engine(self.documents.get(build_id), destination)
 
     def download_file(self, build_id: str, role: str, destination: StrPath) -> Path:
-        """One of the build's `files`, such as `prepared-model`, whose external data is then saved beside it."""
+        """Saves one of the build's `files`, such as `prepared-model`, with any external data beside it."""
         return self.documents.download_file(self.documents.get(build_id), role, destination)
 
     def log(
@@ -247,11 +247,11 @@ class Client:
         return self._items(Page[Candidate], build_path(build_id, "/candidates"), _fields(CandidateFilter, locals()))
 
     def report(self, build_id: str) -> Run:
-        """What the log says, without its layers and candidates."""
+        """Returns what the log says, without its layers and candidates."""
         return TypeAdapter(Run).validate_python(self.transport.request("GET", build_path(build_id, "/report")))
 
     def layer_info(self, build_id: str) -> dict[str, Any]:
-        """The layers in the format of TensorRT's engine inspector, as trtexec's --exportLayerInfo writes it."""
+        """Returns the layers in the format of TensorRT's engine inspector, as trtexec's --exportLayerInfo writes it."""
         return self.documents.layer_info(build_id)
 
     def export_csv(
@@ -373,7 +373,7 @@ class Client:
         target: str | None = None,
         labels: Labels = (),
     ) -> Match:
-        """The newest engine of that name that the machine, or one like the target, can load."""
+        """Returns the newest engine of that name that the machine, or one like the target, can load."""
         params = (machine or Machine()).model_dump() | {"name": name, "label": join_labels(labels), "target": target}
         return Match.model_validate(self.transport.request("GET", "/engines/match", params=params))
 

@@ -15,7 +15,7 @@ StrPath = str | os.PathLike[str]
 
 
 class HashedFile:
-    """Hashing starts at once, in a thread, so that it overlaps whatever comes before the upload."""
+    """A file whose hashing starts at once, in a thread, so that it overlaps whatever comes before the upload."""
 
     def __init__(self, path: StrPath) -> None:
         self.path = Path(path)

@@ -88,7 +88,7 @@ class Transport:
         content: bytes | Iterable[bytes] | None = None,
         timeout_s: float | None = 900,
     ) -> Iterator[urllib3.BaseHTTPResponse]:
-        """Parameters that are None are left out."""
+        """Sends a request, without the parameters that are None, and yields the answer unread."""
         given = {name: value for name, value in (params or {}).items() if value is not None}
         query = urlencode(given, doseq=True, errors="replace")
         sent_bytes = len(content) if isinstance(content, bytes) else int((headers or {}).get("Content-Length", 0))
@@ -115,7 +115,7 @@ class Transport:
             raise ServerUnreachable(self.url, error.__cause__ or error.__context__ or error) from error
 
     def endure(self, error: ServiceError, patience: Patience) -> None:
-        """As `Patience.endure`, except that a server that was never there is not waited for."""
+        """Does what `Patience.endure` does, but does not wait for a server that was never there."""
         if not self._has_connected:
             raise error
         patience.endure(error)
@@ -160,7 +160,7 @@ class Transport:
                 raise self._refusal(response.status, answer) from None
 
     def read_pieces(self, path: str, **arguments: Any) -> Iterator[bytes]:
-        """The answer's bytes as they arrive."""
+        """Yields the answer's bytes as they arrive."""
         with self.stream("GET", path, **arguments) as response:
             yield from iter(partial(response.read1, PIECE_BYTES), b"")
 
@@ -191,7 +191,7 @@ class Transport:
         headers: Mapping[str, str] | None = None,
         patience_s: float = OUTAGE_PATIENCE_S,
     ) -> None:
-        """A broken transfer resumes. The file appears only when it is whole and its hash is right."""
+        """Downloads a file, resuming if the transfer breaks. It appears only once its hash is right."""
         digest, patience = hashlib.sha256(), Patience(patience_s)
         with atomic_file(destination) as partial_path, partial_path.open("wb") as file:
             furthest_bytes = 0

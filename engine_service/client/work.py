@@ -76,7 +76,7 @@ class AttemptClient:
         return None if answer is None else StoredFile.model_validate(answer)
 
     def replace_timing_cache(self, source: Path, replaces: str | None) -> bool:
-        """False if the shared cache is no longer the one to be replaced."""
+        """Replaces the shared cache, and returns False if that is no longer the one to be replaced."""
         params = {"sha256": file_sha256(source), "replaces": replaces}
         try:
             if params["sha256"] != replaces:

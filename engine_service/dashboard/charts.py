@@ -79,7 +79,7 @@ def attempt_timeline(build: Build, now: datetime) -> list[Bar]:
 
 
 def phase_timeline(phases: Sequence[Phase]) -> list[Bar]:
-    """A log gives lengths and no starts, so phases are laid end to end, inside those that contain them."""
+    """Lays the phases end to end inside those that contain them, since a log gives no starts."""
     by_name = {phase.name: phase for phase in phases}
     next_start_s: dict[str | None, float] = {None: 0}
     bars = []
@@ -128,7 +128,7 @@ def device_stretches(layers: Sequence[Layer]) -> list[Bar]:
 
 
 def contests(candidates: Sequence[Candidate]) -> list[Contest]:
-    """One for each format combination, or operation of a compiled region. The engine's own comes first."""
+    """Returns a contest for each format combination or compiled operation, the engine's own first."""
     groups = defaultdict(list)
     for candidate in candidates:
         groups[candidate.operation or candidate.formats].append(candidate)

@@ -46,7 +46,7 @@ class Picture:
 
 
 def _connections(layers: Sequence[Layer]) -> dict[tuple[int, int], Tensor]:
-    """By the positions of producer and consumer. Layers are listed as they run, so there can be no cycle."""
+    """Returns the tensors between layers, by the positions of producer and consumer. There can be no cycle."""
     # Several layers may write one tensor: that is how a concatenation costs nothing.
     producers: dict[tuple[int | None, str], list[int]] = defaultdict(list)
     found: dict[tuple[int, int], Tensor] = {}
@@ -76,12 +76,12 @@ def _rows(count: int, links: Sequence[tuple[int, int]]) -> list[int]:
 
 
 def _mean_of_layers(places: dict[Box, float]) -> float:
-    """Passing edges count only where there is no layer, which keeps the main path straight."""
+    """Averages the layers' positions, and passing edges' only if there is no layer, to keep the main path straight."""
     return fmean([x for box, x in places.items() if box.layer] or list(places.values()) or [0])
 
 
 def _spread(row: list[Box]) -> None:
-    """Each box goes as near under its parents as its neighbours allow."""
+    """Places each box as near under its parents as its neighbours allow."""
     wanted = {box: _mean_of_layers({parent: parent.centre_x for parent in box.parents}) for box in row}
     row.sort(key=wanted.__getitem__)
     row[0].centre_x = wanted[row[0]]

@@ -56,7 +56,7 @@ def _plot(points: list[Point], x_axis: Axis, y_axis: Axis) -> Plot:
 
 
 def trade_off_plots(sweep: Sweep) -> list[Plot]:
-    """Size against each other figure that was measured."""
+    """Plots size against each other figure that was measured."""
     figures: dict[str, tuple[Axis, Callable[[SweepCell], float | None]]] = {
         "latency": (Axis("Latency (lower is better)", "{:.3g} ms".format), lambda cell: cell.latency_ms),
         "accuracy": (
@@ -76,7 +76,7 @@ def trade_off_plots(sweep: Sweep) -> list[Plot]:
 
 
 def trend_plots(newest_first: Sequence[Build]) -> list[Plot]:
-    """One point for each engine that was really built, in order."""
+    """Plots one point for each engine that was really built, in order."""
     built = [build for build in reversed(newest_first) if build.engine and not (build.cached or build.shared)]
     figures: list[tuple[Axis, Callable[[Build], float | None]]] = [
         (Axis("Build time", "{:.3g} s".format, from_zero=True), lambda build: build.build_time_s),

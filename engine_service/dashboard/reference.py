@@ -31,7 +31,7 @@ def _field(name: str, schema: Schema, *, required: bool, description: str = "") 
 
 
 def _bodies(content: Schema) -> list[tuple[str, str]]:
-    """A form has no named schema, so its fields stand for one."""
+    """Lists a route's bodies by media type. A form has no named schema, so its fields stand for one."""
     schemas = {media: body.get("schema", {}) for media, body in content.items()}
     return [(media, ", ".join(schema.get("properties", ())) or _type_text(schema)) for media, schema in schemas.items()]
 

@@ -13,7 +13,7 @@ _COMPILER_SUFFIX = re.compile(r"_myl\d+(_\d+)?$")
 
 
 def _origins(layer: Layer) -> frozenset[str]:
-    """A reformat is named after its neighbour, but does none of that one's work."""
+    """Returns the ONNX nodes whose work the layer does. A reformat is only named after its neighbour."""
     if layer.type in ("Reformat", "NoOp") or layer.name.startswith("__my"):
         return frozenset(layer.onnx_nodes if layer.name.startswith("__my") else ())
     return frozenset(layer.onnx_nodes or _COMPILER_SUFFIX.sub("", layer.name).split(" + "))
@@ -50,7 +50,7 @@ def _pair(left: list[Layer], right: list[Layer], key: Callable[[Layer], Hashable
 
 
 def _regroup(left: list[Layer], right: list[Layer]) -> list[Group]:
-    """Where fusions differ, layers that share any ONNX node form one group."""
+    """Groups the layers that share any ONNX node, for builds whose fusions differ."""
     groups = [group for group in _connected(left, right) if group[0] and group[1]]
     _take_out(left, right, groups)
     return groups

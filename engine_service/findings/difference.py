@@ -167,7 +167,7 @@ def _compare_layers(a: Side, b: Side, before: list[Layer], after: list[Layer]) -
 
 
 def _gap_percent(side: Side, own: Layer, other: Layer) -> float | None:
-    """How the other build's tactic fared in this build, among the same formats."""
+    """Returns how the other build's tactic fared in this build, among the same formats."""
     rivals = (
         [c for c in side.candidates_of(own) if c.formats == own.formats and same_tactic(c, other)]
         if own.time_ms
@@ -178,7 +178,7 @@ def _gap_percent(side: Side, own: Layer, other: Layer) -> float | None:
 
 
 def _time_change_ms(before: list[Layer], after: list[Layer]) -> float | None:
-    """Profiled times where both builds have them, else the builder's; never one kind against the other."""
+    """Returns the change in profiled times if both builds have them, else in the builder's; it never mixes the two."""
     for kind in ("profile_time_ms", "time_ms"):
         if all(getattr(layer, kind) is not None for layer in before + after):
             return float(sum(getattr(layer, kind) for layer in after) - sum(getattr(layer, kind) for layer in before))

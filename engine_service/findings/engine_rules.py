@@ -15,7 +15,7 @@ _LOW_PRECISION_FORMATS = ("Half", "BFloat16", "Int8", "FP8")
 
 
 def _skips(run: Run, reason: str) -> list[Candidate]:
-    """Largest request first."""
+    """Returns the skipped candidates, largest request first."""
     skipped = [candidate for candidate in run.candidates if candidate.skip_reason == reason]
     return sorted(skipped, key=lambda candidate: -(candidate.requested_bytes or 0))
 
@@ -147,7 +147,7 @@ def reformat_heavy(run: Run) -> Finding | None:
 
 
 def dla_fallback(run: Run) -> Finding | None:
-    """Jetson prints the placement headings for every build, so only a reason or a DLA layer shows that it was asked."""
+    """Finds layers that fell back from DLA. Jetson always prints the headings, so it needs a reason or a DLA layer."""
     fallen = [placement for placement in run.placements if placement.reason]
     if not fallen and run.counts.dla_layers:
         fallen = [placement for placement in run.placements if placement.device == "GPU"]
@@ -223,7 +223,7 @@ def dominant_layer(run: Run) -> Finding | None:
 
 
 def repeated_builds(runs: list[Run]) -> list[tuple[Run, Finding]]:
-    """One finding for each network that was built three times or more, on the last of its runs."""
+    """Returns one finding for each network that was built three times or more, on the last of its runs."""
     alike = defaultdict(list)
     for run in runs:
         if run.kind == "build" and run.outcome == "succeeded" and (run.layers or "file" in run.model):

@@ -34,7 +34,7 @@ def explain(chunks: Iterable[bytes], *, max_text_bytes: int = MAX_TEXT_BYTES) ->
 
 
 def explain_own_build(chunks: Iterable[bytes], *, succeeded: bool) -> Run:
-    """The last run in the log of one of our own attempts, whose outcome is known.
+    """Returns the last run in the log of one of our own attempts, whose outcome is known.
 
     `error` is None where the log shows no cause, as after a crash; `stopped_at` then says how far it got.
     """

@@ -16,7 +16,7 @@ _HARMLESS_ERROR = re.compile(r"Skipping tactic|Tactic Device request|OutOfMemory
 
 @lru_cache(maxsize=1024)
 def _fits(pattern: str, text: str) -> bool:
-    """Cached, since a file of many runs repeats the same warnings in each."""
+    """Matches a warning, remembering the answer, since a file of many runs repeats the same ones."""
     return bool(re.search(pattern, text))
 
 

@@ -23,7 +23,7 @@ _LONGEST_SEARCHED_NAME = 500  # PostgreSQL cannot index much longer text
 
 
 def own_run(log: Iterable[bytes], succeeded: bool, layer_info_path: Path | None) -> Run:
-    """The engine inspector, where it ran, fills in what the log's listing lacks."""
+    """Parses the log of one of our attempts, and fills in from the engine inspector what the listing lacks."""
     run = explain_own_build(log, succeeded=succeeded)
     inspected = (
         [layer for found in read_report(read_pieces(layer_info_path)).runs for layer in found.layers]
@@ -67,7 +67,7 @@ def as_records(runs: Iterable[Run]) -> Iterator[Record]:
 
 
 def _tactic_uses(run: Run) -> list[Record]:
-    """One row for each layer and tactic, however often it was timed. The first role found for it stands."""
+    """Returns one row for each layer and tactic, however often it was timed. The first role found for it stands."""
     regions = {layer.index for layer in run.layers}
     entries: list[tuple[str, Layer | Candidate, str]] = [
         (layer.name, layer, "used") for layer in run.layers if layer.tactic_id or layer.tactic_name

@@ -29,7 +29,7 @@ def render_report(report: Report) -> str:
 
 
 def _worth_showing(runs: list[Run]) -> list[int]:
-    """The last run, and each that is the first to show some error or finding."""
+    """Returns the last run, and each that is the first to show some error or finding."""
     seen: set[str] = set()
     chosen = []
     for index, run in enumerate(runs):

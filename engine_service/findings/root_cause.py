@@ -36,7 +36,7 @@ _MAX_EVIDENCE = 20
 
 
 def root_cause(run: Run) -> Problem | None:
-    """None where the log holds no error at all."""
+    """Returns the error that ended the run, or None if the log holds no error at all."""
     standing = [error for error in run.errors if not error.survived]
     if not standing:
         return None
@@ -97,7 +97,7 @@ def _is_known(error: ErrorMessage) -> bool:
 
 
 def _console_cause(cause: Cause) -> Cause:
-    """The patterns for the library's wording are too loose for a script's exceptions."""
+    """Finds the cause of a script's exception, for which the library's patterns are too loose."""
     certain = ("crash", "killed", "cancelled", "out-of-memory", "missing-library", "file-not-found")
     return cause if cause.code in certain else causes.UNKNOWN
 
@@ -111,7 +111,7 @@ def _names_node(error: ErrorMessage) -> bool:
 
 
 def _node(error: ErrorMessage) -> tuple[str | None, str | None]:
-    """The node or layer that an error is about, and its operator."""
+    """Returns the node or layer that an error is about, and its operator."""
     if unimplemented := _UNIMPLEMENTED.search(error.text):
         return unimplemented[1], None
     if error.layer_name:
@@ -147,7 +147,7 @@ def _cause(error: ErrorMessage, operator: str | None, parsing_node: bool) -> Cau
 
 
 def _reason(text: str) -> str:
-    """The part of an error that is written for people."""
+    """Returns the part of an error that is written for people."""
     if "In function" in text and "\n" in text:
         text = text.rpartition("\n")[2]
     if wrapped := _ERROR_CODE.search(text):
@@ -164,7 +164,7 @@ def _quote(error: ErrorMessage, subject: str | None) -> Evidence:
 def _name_missing_operators(
     problem: Problem, cause: Cause, first: ErrorMessage, later: list[ErrorMessage], run: Run
 ) -> None:
-    """The parser reports all unknown operators together, and its own words ("false") say nothing."""
+    """Names the unknown operators, which the parser reports together and in no useful words."""
     node, operator = _node(first)
     if not operator:
         return
@@ -190,7 +190,7 @@ def _name_missing_operators(
 
 
 def _add_refused_tactics(problem: Problem, error: ErrorMessage, run: Run) -> None:
-    """The error itself gives no reason; that is in the tactics that were skipped just before."""
+    """Adds as evidence the tactics that were skipped just before an error that gives no reason."""
     layer_name = _node(error)[0]
     problem.message = f"No tactic can run layer {layer_name}." if layer_name else problem.message
     refused: list[Candidate] = []

@@ -27,7 +27,7 @@ def is_archive(path: Path) -> bool:
 
 
 def unpack(request: UnpackRequest) -> Unpacked:
-    """Members are written under numbers, so no name in the archive ever becomes a path here."""
+    """Unpacks the members under numbers, so that no name in the archive ever becomes a path here."""
     files: dict[str, Path] = {}
     total_bytes = 0
     try:

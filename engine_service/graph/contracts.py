@@ -176,7 +176,7 @@ class Verdict(BaseModel):
 
 
 class EngineOutputsRequest(BaseModel):
-    function: ClassVar = "engine_service.graph.engine_outputs:compare_engine_outputs"
+    function: ClassVar = "engine_service.graph.accuracy.export:compare_engine_outputs"
     result_type: ClassVar = Verdict
 
     COMPARED: ClassVar[str] = "the engine against the unconverted model under ONNX Runtime"

@@ -23,7 +23,7 @@ _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_da
 
 
 def load_model(path: Path) -> ModelProto:
-    """Without its external data."""
+    """Loads a model without its external data."""
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except (DecodeError, ValueError) as error:
@@ -125,5 +125,5 @@ def _leave_out_weights(model: ModelProto) -> None:
 
 
 def _text(value: str | bytes) -> str:
-    """Protobuf hands over bytes where a name is not valid UTF-8."""
+    """Returns a name as text. Protobuf hands over bytes where it is not valid UTF-8."""
     return value.decode(errors="replace") if isinstance(value, bytes) else value

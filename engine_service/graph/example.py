@@ -8,7 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 
 def example_model(batch: int | str = 1, seed: int = 0) -> onnx.ModelProto:
-    """Input `images` is batch x 3 x 32 x 32, and output `scores` is batch x 10."""
+    """Returns a classifier whose input `images` is batch x 3 x 32 x 32, and whose output `scores` is batch x 10."""
     random = np.random.default_rng(seed)
     weights = [
         numpy_helper.from_array(random.normal(0, 0.1, shape).astype(np.float32), name)

@@ -6,7 +6,7 @@ from engine_service.errors import Evidence, ServiceError
 
 
 def safe_location(location: str) -> str:
-    """The normalised relative path; anything that could leave the model's folder is refused."""
+    """Returns the normalised relative path; anything that could leave the model's folder is refused."""
     path, on_windows = PurePosixPath(location), PureWindowsPath(location)
     if (
         not path.parts

@@ -36,7 +36,7 @@ class WeightStore:
         self._path = folder / "weights"
 
     def load(self, path: Path) -> ModelProto:
-        """External weights are copied here, as ONNX Runtime reads them only from beside the model that it loads."""
+        """Loads a model and copies its external weights here, the only place where ONNX Runtime would read them."""
         model = load_model(path)
         for tensor in filter(_is_external, all_tensors(model)):
             if is_weight(tensor):
@@ -46,7 +46,7 @@ class WeightStore:
         return model
 
     def without_weights(self, model: ModelProto) -> ModelProto:
-        """Use the result in place of `model`: protobuf frees memory only with a whole message."""
+        """Moves the weights here and returns a new model to use instead, since protobuf frees only whole messages."""
         for tensor in all_tensors(model):
             if is_weight(tensor) and not _is_external(tensor) and tensor.data_type != TensorProto.STRING:
                 if not tensor.HasField("raw_data"):
@@ -55,7 +55,7 @@ class WeightStore:
         return ModelProto.FromString(model.SerializeToString())
 
     def read(self, tensor: TensorProto) -> NDArray[Any]:
-        """For types of a byte or more."""
+        """Returns the values of a tensor whose type takes a byte or more."""
         if not _is_external(tensor):
             return numpy_helper.to_array(tensor)
         _, offset, _ = _extent(tensor)
@@ -71,7 +71,7 @@ class WeightStore:
         return tensor
 
     def save(self, model: ModelProto, path: Path) -> None:
-        """As one file where that is possible, else with one data file beside it. The model is of no use afterwards."""
+        """Saves the model as one file if it fits, else with one data file beside it. It is of no use afterwards."""
         stored = list(filter(_is_external, all_tensors(model)))
         single_file = model.ByteSize() + sum(_extent(tensor)[2] for tensor in stored) <= LARGEST_SINGLE_FILE_BYTES
         for tensor in stored:
@@ -87,7 +87,7 @@ def _is_external(tensor: TensorProto) -> bool:
 
 
 def _extent(tensor: TensorProto) -> tuple[str, int, int]:
-    """The location, and the offset and length in bytes."""
+    """Returns the location, and the offset and length in bytes."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     length_bytes = int(entries.get("length") or 0)
     if not length_bytes:

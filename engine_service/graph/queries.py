@@ -14,7 +14,7 @@ LARGEST_CONSTANT_ELEMENTS = 4096
 
 
 def is_weight(tensor: TensorProto) -> bool:
-    """Smaller tensors may be shapes, axes or scales, whose values the graph's tools need to see."""
+    """Returns whether a tensor is too large to be a shape, axes or scales, whose values tools need to see."""
     return math.prod(tensor.dims) > LARGEST_CONSTANT_ELEMENTS
 
 
@@ -31,7 +31,7 @@ def int_attribute(node: NodeProto, name: str, default: int = 0) -> int:
 
 
 def tensors_read(node: NodeProto) -> set[str]:
-    """Its inputs, and what its subgraphs take from the graphs around them."""
+    """Returns a node's inputs, and what its subgraphs take from the graphs around them."""
     names = set(node.input)
     for graph in subgraphs(node):
         own = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}

@@ -16,7 +16,7 @@ _PROTOBUF_LIMIT_BYTES = 2**31
 
 
 def skim_model(path: Path) -> ModelProto | None:
-    """The main graph's weights have their SHA-256 in place of their data. None leaves the verdict to a full parse."""
+    """Parses a model with each weight's SHA-256 in place of its data. None leaves the verdict to a full parse."""
     if not 0 < path.stat().st_size < _PROTOBUF_LIMIT_BYTES:
         return None
     with path.open("rb") as file:
@@ -63,7 +63,7 @@ def _fields(content: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]
 
 
 def _varint(content: memoryview, position: int) -> tuple[int, int]:
-    """The number, and the position after it."""
+    """Returns the number, and the position after it."""
     number = 0
     for index, byte in enumerate(content[position : position + 10]):
         number |= (byte & 0x7F) << 7 * index

@@ -33,14 +33,14 @@ class Names:
 
 
 def set_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
-    """The graph gets copies, so references to its former nodes and their subgraphs go stale."""
+    """Gives the graph copies of the nodes, so references to its former nodes and their subgraphs go stale."""
     holder = GraphProto(node=nodes)
     del graph.node[:]
     graph.node.extend(holder.node)
 
 
 def rename_tensor(graph: GraphProto, old: str, new: str) -> None:
-    """Everywhere but in the graph's own inputs and outputs."""
+    """Renames a tensor everywhere but in the graph's own inputs and outputs."""
     for node in nested_nodes(graph.node):
         for names in (node.input, node.output):
             if old in names:
@@ -51,7 +51,7 @@ def rename_tensor(graph: GraphProto, old: str, new: str) -> None:
 
 
 def sort_nodes(graph: GraphProto) -> None:
-    """Producers first, and otherwise in the order given."""
+    """Sorts producers before their readers, and otherwise keeps the order."""
     nodes = list(graph.node)
     producers = {name: index for index, node in enumerate(nodes) for name in node.output}
     waits_for, readers = [], defaultdict(list)

@@ -48,6 +48,6 @@ def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
 
 
 def runtime_inputs(graph: GraphProto) -> list[ValueInfoProto]:
-    """Older exporters also list weights as inputs; the builder treats those as constants."""
+    """Returns the graph's inputs without the weights that older exporters list among them."""
     weights = {tensor.name for tensor in graph.initializer}
     return [value for value in graph.input if value.name not in weights]

@@ -175,7 +175,7 @@ class BuildOptions(BaseModel):
     @field_validator(*LAYER_OPTIONS)
     @classmethod
     def _exact_names_last(cls, rules: dict[str, Any]) -> dict[str, Any]:
-        """The last rule that matches a layer is applied, and in trtexec an exact name beats any pattern."""
+        """Sorts exact names after patterns, since the last match is applied, and in trtexec an exact name wins."""
         return dict(sorted(rules.items(), key=lambda rule: "*" not in rule[0]))
 
     @field_validator("precision", mode="before")
@@ -274,7 +274,7 @@ def validate_options(given: Mapping[str, Any]) -> BuildOptions:
 
 
 def merge_options(typed: BuildOptions, from_flags: Mapping[str, Any]) -> BuildOptions:
-    """Combine both ways of asking; neither may overrule the other silently."""
+    """Combines typed options with those from flags, and refuses if they disagree."""
     asked = typed.as_given()
     require_few_values(from_flags)
     merged = validate_options({**asked, **from_flags})
@@ -291,7 +291,7 @@ def merge_options(typed: BuildOptions, from_flags: Mapping[str, Any]) -> BuildOp
 
 
 def _missing_prerequisites(options: BuildOptions) -> Iterator[str]:
-    """Known only after the merge, since a flag may supply what a typed option needs, as in `--int8 --calib=FILE`."""
+    """Yields what the merged options lack, since a flag may supply what a typed option needs."""
     asked = options.non_defaults()
     for name in (name for name in FILE_OPTIONS if name in asked and not re.fullmatch("[0-9a-f]{64}", asked[name])):
         yield f"{name} is a path, which the server cannot read; upload the file to /api/v1/files and give its sha256"

@@ -22,7 +22,7 @@ _LONG_DASH = re.compile(r"(?<!\S)[\u2013\u2014]-?(?=\w)")
 
 
 def split_command_line(text: str) -> list[str]:
-    """Drop the prompt, banner or program before the flags, and any redirection or pipe after them."""
+    """Splits a pasted line, without the prompt or program before the flags, or any pipe after them."""
     text = _LONG_DASH.sub("--", _CONTINUATION.sub(" ", text.translate(_TYPOGRAPHY)))
     first_flag = _FIRST_FLAG.search(text)
     programs = list(PROGRAM.finditer(text)) if not first_flag else list(PROGRAM.finditer(text[: first_flag.start()]))

@@ -59,7 +59,7 @@ class Machine(BaseModel):
 def mismatches(
     machine: Machine, target: Target, options: BuildOptions, compute_capabilities: Sequence[int]
 ) -> list[str]:
-    """Why the machine cannot load an engine, by NVIDIA's rules; empty if it can."""
+    """Returns why the machine cannot load an engine, by NVIDIA's rules; nothing if it can."""
     if machine.builder != target.builder:
         return [f"it is a {BUILDER_TITLES[target.builder]} engine, which no other runtime loads"]
     if options.dla_standalone:
@@ -110,7 +110,7 @@ def _gpu_mismatch(machine: Machine, target: Target, options: BuildOptions, capab
 
 
 def cautions(machine: Machine, target: Target, options: BuildOptions) -> list[str]:
-    """What loads, but not as a matter of course."""
+    """Returns warnings about an engine that loads, but not as a matter of course."""
     is_other_model = target.gpu and machine.gpu not in (None, target.gpu) and options.hardware_compatibility == "none"
     found = [
         is_other_model and f"It was tuned on {target.gpu}; NVIDIA advises running it on that model, not {machine.gpu}.",

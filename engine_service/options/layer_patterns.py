@@ -6,7 +6,7 @@ LAYER_OPTIONS = ("layer_precisions", "layer_output_types", "layer_devices")
 
 
 def matches(pattern: str, name: str) -> bool:
-    """`*` is the only wildcard. Matching piece by piece takes linear time, whatever the pattern."""
+    """Returns whether the pattern matches the name, in linear time. `*` is the only wildcard."""
     first, *rest = re.split(r"\*+", pattern)
     if not rest:
         return name == first

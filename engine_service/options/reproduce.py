@@ -14,7 +14,7 @@ PREPARED_MODEL_FILENAME = "prepared.onnx"
 
 
 def trtexec_line(options: BuildOptions, target: Target, model_filename: str, *, prepared: bool) -> str:
-    """With `prepared`, the line reads the rewritten model that the build offers for download."""
+    """Returns the line that builds the same engine; with `prepared`, from the rewritten model."""
     program = "tensorrt_rtx" if target.builder == "tensorrt-rtx" else "trtexec"
     words = [program, f"--onnx={PREPARED_MODEL_FILENAME if prepared else model_filename}", "--saveEngine=model.engine"]
     words += _precision_flags(options, target)

@@ -21,7 +21,7 @@ Shape = Annotated[
 
 
 def _fill_range(given: dict[str, Any]) -> dict[str, Any]:
-    """Copy missing bounds from the others, in trtexec's order."""
+    """Copies missing bounds from the others, in trtexec's order."""
     sources = {"min": ("min", "opt", "max"), "opt": ("opt", "max", "min"), "max": ("max", "opt", "min")}
     filled = {
         bound: next((given[name] for name in order if given.get(name) is not None), None)

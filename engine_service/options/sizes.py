@@ -12,7 +12,7 @@ _SIZE = re.compile(
 
 
 def parse_size_bytes(size: str | float) -> int:
-    """Read `2G`, `1024MiB` or `1.5 GB`, all in powers of two; a bare number is MiB, as in trtexec."""
+    """Reads `2G`, `1024MiB` or `1.5 GB`, all in powers of two; a bare number is MiB, as in trtexec."""
     match = _SIZE.fullmatch(str(size))
     if not match:
         raise ValueError(f"{size!r} is not a size; write it as 2G, 1024MiB, 512K, 1B, or a bare number of MiB")

@@ -28,7 +28,7 @@ _RTX_REASONS = {
 
 
 def unmet_options(options: BuildOptions, target: Target) -> list[Evidence]:
-    """One entry for each option that the target would drop, ignore or fail on."""
+    """Returns one entry for each option that the target would drop, ignore or fail on."""
     unmet = [
         Evidence(f"{target.title} cannot build in {precision.upper()}", subject="precision")
         for precision in options.precision

@@ -60,14 +60,14 @@ class Target(BaseModel):
 
     @property
     def without_plugins(self) -> tuple[object, ...]:
-        """Targets that agree on this build the same engines from models that need no plugin library."""
+        """What targets share if they build the same engines from models that need no plugin library."""
         device = (self.gpu, self.compute_capability, self.multiprocessors, self.dla_cores)
         return (self.builder, self.version, self.platform, self.cuda_version, *device)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def id(self) -> str:
-        """Readable, and safe as a queue name. Workers share an id only if they would build the same engines."""
+        """A readable name, safe for a queue, that workers share only if they would build the same engines."""
         parts = [self.builder, self.version, self.platform, self.gpu]
         slug = re.sub(r"[^a-z0-9._]+", "-", "-".join(part for part in parts if part).lower()).strip("-")
         if self.gpu is None and not self.plugins:

@@ -70,7 +70,7 @@ def parse_flags(words: Sequence[str], *, names_only: bool = False) -> ParsedFlag
 
 
 def plugin_name(path: str) -> str:
-    """`/opt/libmy_ops.so.1` is asked for as `my_ops`; the path itself never reaches a worker."""
+    """Returns the name by which a library is asked for: `my_ops` for `/opt/libmy_ops.so.1`."""
     filename = re.split(r"[/\\]", path)[-1]
     library = re.fullmatch(r"(?:lib)?(.+?)\.(?:so(?:\.\d+)*|dll)", filename)
     return library[1] if library else filename

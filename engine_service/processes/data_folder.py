@@ -7,9 +7,11 @@ that was started for a call stops when that lock can be had exclusively, which k
 import fcntl
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -121,3 +123,19 @@ class DataFolder:
                 stderr=log,
                 start_new_session=True,
             )
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """Yields a locked scratch folder, after removing those whose owners were killed."""
+    parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for lock_path in parent.glob("*/in-use"):
+        with suppress(OSError), lock_path.open("rb") as other:
+            if try_lock(other):
+                shutil.rmtree(lock_path.parent)
+    with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as folder:
+        pending = Path(folder, "claiming")
+        with pending.open("wb") as lock:
+            try_lock(lock)
+            pending.rename(pending.with_name("in-use"))
+            yield Path(folder)

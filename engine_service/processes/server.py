@@ -24,8 +24,7 @@ from engine_service.children.tasks import fork_server
 from engine_service.client.transport import Transport
 from engine_service.dashboard.pages import add_dashboard
 from engine_service.errors import ServiceError
-from engine_service.processes.data_folder import DataFolder, ServerAddress, try_lock
-from engine_service.processes.scratch import scratch_folder
+from engine_service.processes.data_folder import DataFolder, ServerAddress, scratch_folder, try_lock
 from engine_service.processes.service_log import start_logging
 from engine_service.settings import Settings
 from engine_service.usecases.attempts.leases import recover_from_workers
@@ -166,7 +165,7 @@ def _local_url(listener: socket.socket) -> str:
 
 
 def _stop_when_unused(folder: DataFolder, server: uvicorn.Server) -> None:
-    """For when the last caller was killed before it could stop the server."""
+    """Stops an on-demand server whose last caller was killed before it could."""
     with folder.open_lock("callers") as callers:
         while not try_lock(callers):
             time.sleep(1)

@@ -7,7 +7,7 @@ import threading
 
 from engine_service.client.transport import Transport
 from engine_service.errors import Evidence, ServiceError
-from engine_service.processes.scratch import scratch_folder
+from engine_service.processes.data_folder import scratch_folder
 from engine_service.processes.service_log import start_logging
 from engine_service.settings import Settings
 from engine_service.wakeups import EMBEDDED_BROKER_URL, require_usable_broker

@@ -27,7 +27,7 @@ _TOUCH_INTERVAL_S = 1
 
 
 def is_unreferenced() -> ColumnElement[bool]:
-    """Drawn from the foreign keys, so that a new table cannot be forgotten."""
+    """Returns the condition for a blob that nothing refers to, drawn from the foreign keys."""
     references = [
         key.parent
         for table in Base.metadata.sorted_tables
@@ -112,7 +112,7 @@ class BlobStore:
         staged.sha256 = digest.hexdigest()
 
     def _keep_listed(self, storage_key: str) -> None:
-        """A key that a clean-up took comes back condemned, so that a crash cannot leave later chunks unlisted."""
+        """Renews a key. One that a clean-up took comes back condemned, so a crash leaves no chunk unlisted."""
         with self._database.write() as session:
             session.execute(
                 upsert(session, LooseKeyRow)
@@ -137,7 +137,7 @@ class BlobStore:
     def verify(self, blob: BlobRecord) -> bool:
         """Reads the whole blob, sets or clears its mark, and returns whether it is sound."""
         damaged = not is_sound(self.chunks, blob, self.marker.require)
-        if damaged or blob.damaged:
+        if damaged != blob.damaged:
             self._mark(blob, damaged=damaged)
         return not damaged
 

@@ -17,7 +17,7 @@ class StoreOutage(OSError):
 
 
 def rechunk(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """Every chunk but the last is exactly `CHUNK_BYTES` long."""
+    """Regroups bytes so that every chunk but the last is exactly `CHUNK_BYTES` long."""
     parts: list[memoryview] = []  # views, so that each byte is copied once at most
     lacking_bytes = CHUNK_BYTES
     for piece in pieces:
@@ -49,7 +49,7 @@ class ChunkStore(Protocol):
 
 
 class DatabaseChunks:
-    """One transaction for each chunk, so that a slow client holds no lock or connection."""
+    """Chunks as rows, each written in a transaction of its own, so that no lock is held for long."""
 
     def __init__(self, database: Database) -> None:
         self._database = database

@@ -69,7 +69,7 @@ class Database:
     def __init__(
         self, url: str, *, read_only: bool = False, page_size_bytes: int = 4096, wal_bytes: int = 16 << 20
     ) -> None:
-        """Under SQLite, the write that takes the log past `wal_bytes` waits for it to be copied into the file."""
+        """Opens the database. Under SQLite, a write that takes the log past `wal_bytes` waits for a checkpoint."""
         self.is_sqlite = url.startswith("sqlite")
         self._one_writer: AbstractContextManager[object] = nullcontext()
         if self.is_sqlite:
@@ -90,13 +90,13 @@ class Database:
         )
 
     def first_row(self, query: Executable, **parameters: object) -> Row[Any] | None:
-        """For a lone query on a busy path: it spares the session and the transaction."""
+        """Runs a lone query with no session or transaction, for busy paths."""
         with self._autocommitting.connect() as connection:
             return connection.execute(query, parameters).first()
 
     @contextmanager
     def read(self) -> Iterator[Session]:
-        """All queries inside see one moment of the database."""
+        """Opens a session whose queries all see one moment of the database."""
         with Session(self.engine, expire_on_commit=False) as session:
             if self.is_sqlite:
                 session.connection().exec_driver_sql("BEGIN")
@@ -129,19 +129,25 @@ class Database:
 
 
 def now(session: Session) -> float:
-    """The database's clock. SQLite's is this machine's."""
+    """Returns the database's clock. SQLite's is this machine's."""
     if session.get_bind().dialect.name == "sqlite":
         return time.time()
     return float(session.execute(_POSTGRES_CLOCK).scalar_one())
 
 
+def take_turns(session: Session, name: str) -> None:
+    """Waits until no other write transaction holds this name. In SQLite, writers take turns anyway."""
+    if session.get_bind().dialect.name != "sqlite":
+        session.execute(text("SELECT pg_advisory_xact_lock(hashtextextended(:name, 0))"), {"name": name})
+
+
 def upsert(session: Session, table: type[Base]) -> postgresql.Insert | sqlite.Insert:
-    """An INSERT that offers ON CONFLICT."""
+    """Returns an INSERT that offers ON CONFLICT."""
     return sqlite.insert(table) if session.get_bind().dialect.name == "sqlite" else postgresql.insert(table)
 
 
 def insert_plain_rows(session: Session, table: type[Base], rows: Sequence[dict[str, Any]]) -> None:
-    """For columns that need no conversion, so no JSON. SQLAlchemy's own pass over the rows takes as long as storing."""
+    """Inserts rows that hold no JSON, without SQLAlchemy's pass over them, which takes as long as storing."""
     statement = insert(table).inline().compile(session.get_bind(), column_keys=list(rows[0]))
     values = list(map(itemgetter(*statement.positiontup), rows)) if statement.positiontup else rows
     session.connection().exec_driver_sql(str(statement), values)

@@ -1,5 +1,6 @@
 """Tells an installation's own blob store from any other, and from the empty folder under a share that is away."""
 
+import secrets
 from contextlib import suppress
 
 from sqlalchemy import select
@@ -22,12 +23,9 @@ class StoreMarker:
         self._key = f"installation-{installation_id}"
         self._was_seen = False
 
-    def is_in(self, chunks: ChunkStore) -> bool:
-        return list(chunks.read(self._key, range(1))) == [_CONTENT]
-
     def require(self) -> None:
         """Raises StoreOutage unless the store is there. A store that is new, or from an older release, gets marked."""
-        if not self.is_in(self._chunks):
+        if list(self._chunks.read(self._key, range(1))) != [_CONTENT]:
             if self._was_seen or not holds_listed_blobs(self._database, self._chunks):
                 raise StoreOutage("The blob store lacks this installation's marker, so it is taken to be away.")
             with suppress(IntegrityError):  # another replica has just marked it
@@ -39,6 +37,15 @@ class StoreMarker:
             self.require()
         except OSError as error:
             raise wrong_store(error) from error
+
+
+def is_same_store(writable: ChunkStore, other: ChunkStore) -> bool:
+    """Returns whether what is written to one store appears in the other, however the two are spelt."""
+    writable.write(probe_key := f"probe-{secrets.token_hex(16)}", [_CONTENT])
+    try:
+        return bool(list(other.read(probe_key, range(1))))
+    finally:
+        writable.delete(probe_key)
 
 
 def holds_listed_blobs(database: Database, chunks: ChunkStore) -> bool:

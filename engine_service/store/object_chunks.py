@@ -17,7 +17,7 @@ _PART_BYTES = 16 * CHUNK_BYTES  # S3 takes 10,000 parts, so objects can reach 15
 
 class ObjectChunks:
     def __init__(self, url: str, *, read_only: bool = False) -> None:
-        """S3 takes its endpoint, region and keys from the AWS_* variables."""
+        """Opens the store. S3 takes its endpoint, region and keys from the AWS_* variables."""
         parts = urlsplit(url)
         self._folder: Path | None = None
         self._store: ObjectStore
@@ -45,7 +45,7 @@ class ObjectChunks:
             raise StoreOutage(f"The blob store failed: {reason}") from error
 
     def write(self, storage_key: str, chunks: Iterable[bytes]) -> None:
-        """If the source fails, the short object is completed all the same: unlike loose parts, it can be deleted."""
+        """Writes an object, which is completed even if the source fails: unlike loose parts, it can be deleted."""
         with self._failures(writing=True):
             writer = obstore.open_writer(self._store, storage_key, buffer_size=_PART_BYTES, max_concurrency=2)
             with closing(writer):
@@ -74,7 +74,7 @@ class ObjectChunks:
             Path(f"{self._folder}/{storage_key}#{number}").unlink(missing_ok=True)
 
     def compact(self) -> None:
-        """Deleted objects take no space."""
+        """Does nothing, since deleted objects take no space."""
 
     def close(self) -> None:
-        """It holds nothing open."""
+        """Does nothing, since nothing is held open."""

@@ -8,13 +8,11 @@ from alembic import command
 from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.util import CommandError
-from sqlalchemy import Connection, select, text
+from sqlalchemy import Connection, select
 
 from engine_service.errors import ServiceError
-from engine_service.store.database import Database
+from engine_service.store.database import Database, take_turns
 from engine_service.store.tables import InstallationRow
-
-_UPGRADE_LOCK_ID = 0x656E67696E65
 
 
 def alembic_config() -> Config:
@@ -33,8 +31,7 @@ def stored_revision(connection: Connection) -> str | None:
 def upgrade_schema(database: Database) -> str:
     """Applies the missing migrations, and returns the installation's id."""
     with database.write() as session:
-        if not database.is_sqlite:  # replicas may start together
-            session.execute(text("SELECT pg_advisory_xact_lock(:id)"), {"id": _UPGRADE_LOCK_ID})
+        take_turns(session, "migrations")  # replicas may start together
         migrate(command.upgrade, session.connection(), "head")
         if (installation_id := session.scalar(select(InstallationRow.id))) is None:
             session.add(InstallationRow(id=(installation_id := secrets.token_hex(16))))

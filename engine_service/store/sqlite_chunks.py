@@ -46,7 +46,7 @@ class SqliteChunks(DatabaseChunks):
         self._make_room()
 
     def close(self) -> None:
-        """Closing the last connection makes a checkpoint."""
+        """Closes the file, which makes a last checkpoint."""
         self._cancel_checkpoint()
         super().close()
 
@@ -63,7 +63,7 @@ class SqliteChunks(DatabaseChunks):
         return self._has_room()
 
     def _has_room(self) -> bool:
-        """What the log holds needs its space a second time, during the checkpoint."""
+        """Returns whether the reserve is free, counting the log twice, as a checkpoint needs it."""
         wal_bytes = 0
         with suppress(FileNotFoundError):
             wal_bytes = Path(f"{self._path}-wal").stat().st_size

@@ -45,7 +45,7 @@ class InstallationRow(Base):
 
 
 class BlobRow(Base):
-    """A row exists only for content that is stored whole."""
+    """Content that is stored whole."""
 
     __tablename__ = "blobs"
     sha256: Mapped[str] = mapped_column(primary_key=True)
@@ -68,7 +68,7 @@ class LooseKeyRow(Base):
 
 
 class BlobChunkRow(Base):
-    """Under SQLite these rows live in a second file, so that large writes do not hold up small ones."""
+    """A piece of a blob. Under SQLite these live in a second file, so large writes do not hold up small ones."""
 
     __tablename__ = "blob_chunks"
     storage_key: Mapped[str] = mapped_column(primary_key=True)
@@ -158,8 +158,6 @@ class JobRow(Base):
     cache_key: Mapped[str | None] = mapped_column(index=True)
     open_key: Mapped[str | None] = mapped_column(unique=True)
     """Set while identical requests may join; being unique, it lets only one of them start the work."""
-    source_job_id: Mapped[int | None]
-    """The job whose stored engine the running attempt only checks. No foreign key, so that it can be deleted."""
     model_id: Mapped[str | None] = mapped_column(ForeignKey("models.id"), index=True)
     target_id: Mapped[str | None] = mapped_column(ForeignKey("targets.id"))
     options: Mapped[Document | None]
@@ -251,7 +249,7 @@ class BuildRow(Base):
 
     @property
     def follows_its_job(self) -> bool:
-        """A build that was cancelled or timed out has no part in what the shared work went on to produce."""
+        """Whether the build shares its job's result, as one that was cancelled or timed out does not."""
         return self.state == self.job.state and self.error is None
 
 
@@ -273,7 +271,7 @@ class EventRow(Base):
 
 
 class LayerRow(Base):
-    """`document` is the whole layer; the other columns repeat what is searched."""
+    """A layer of a job's engine: all of it in `document`, and what is searched in the other columns."""
 
     __tablename__ = "layers"
     job_id: Mapped[int] = mapped_column(_owner("jobs.id"), primary_key=True)
@@ -349,7 +347,7 @@ class SweepRow(Base):
 
 
 class TokenRow(Base):
-    """Revoked tokens stay, since open access must not come back."""
+    """A token's hash. Revoked tokens stay, since open access must not come back."""
 
     __tablename__ = "tokens"
     name: Mapped[str] = mapped_column(primary_key=True)

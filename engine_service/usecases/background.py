@@ -42,7 +42,7 @@ def start_background_work(service: Service, stopping: threading.Event) -> None:
     for chore, interval_s in (
         (_seal_finished_logs, 2),
         (discard_copies_of_removed_models, 10),
-        (recheck_damaged_blobs, 3600),
+        (recheck_damaged_blobs, 120),
         (apply_retention, 3600),
         (identify_older_models, 86400),
     ):

@@ -134,7 +134,7 @@ class Build(BaseModel):
 
     @property
     def worst_cosine(self) -> float | None:
-        """The engine's where it was run, else the converted graph's. Outputs that are not finite count as -1."""
+        """The lowest cosine of the engine if it was run, else of the converted graph. Not finite counts as -1."""
         checks = (self.measurement.accuracy if self.measurement else None, self.accuracy)
         outputs = next((check.outputs for check in checks if check and check.outputs), [])
         return min((-1.0 if output.cosine is None else output.cosine for output in outputs), default=None)

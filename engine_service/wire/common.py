@@ -16,7 +16,7 @@ Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f
 
 
 class RequestBody(BaseModel):
-    """A misspelt field is refused rather than ignored."""
+    """A request, in which a misspelt field is refused rather than ignored."""
 
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
@@ -47,7 +47,7 @@ def file_stem(name: str) -> str:
     """Returns the name in a form that is safe in a header, a shell and any file system."""
     name = re.sub(r"(?i)\.onnx$", "", name)
     stem = re.sub(r"[^A-Za-z0-9._-]+", "_", name).strip("._-")
-    if len(stem) > _LONGEST_STEM or any(letter.isalnum() and letter > _LAST_LATIN_LETTER for letter in name):
+    if len(stem) > _LONGEST_STEM or any(letter > _LAST_LATIN_LETTER for letter in name):
         # Names that differ only in what was dropped must not share a file or a Triton folder.
         return f"{stem[: _LONGEST_STEM - 9] or 'model'}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
     return stem or "model"

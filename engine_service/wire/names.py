@@ -25,5 +25,5 @@ def join_labels(labels: Mapping[str, str] | Iterable[str]) -> list[str]:
 
 
 def split_labels(pairs: Iterable[str]) -> dict[str, str]:
-    """From KEY=VALUE texts."""
+    """Reads labels from KEY=VALUE texts."""
     return dict(pair.partition("=")[::2] for pair in pairs)

@@ -94,8 +94,8 @@ class AttemptReport(BaseModel):
     """The worker's version of the graph rewrites. Workers that do not say have this one."""
     checked_samples: bool = False
     """The outputs for the user's samples were checked for NaN and infinity, where the model could be run."""
-    reused_engine: bool = False
-    """The assignment's stored engine was checked, and none was built."""
+    reused_engine: str | None = None
+    """The SHA-256 of the assignment's stored engine, if that was checked and none was built."""
 
 
 class Worker(BaseModel):

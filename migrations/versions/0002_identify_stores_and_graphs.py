@@ -8,7 +8,6 @@ down_revision = "0001"
 
 _COLUMNS = (
     ("models", "graph_sha256", sa.Text()),
-    ("jobs", "source_job_id", sa.BigInteger()),
     ("attempts", "claim_sha256", sa.Text()),
     ("builds", "model_name", sa.Text()),
 )

@@ -8,6 +8,8 @@ from sqlalchemy import inspect, text
 from tests import models
 from tests.servers import Server, eventually, refusal
 
+pytestmark = pytest.mark.slow
+
 SERVICE_TABLES = {"alembic_version", "installation", "targets", "workers", "kernels"}
 
 

@@ -18,6 +18,8 @@ from engine_service.processes.data_folder import DataFolder
 from tests import models
 from tests.servers import COMMAND, environment, eventually, run_cli
 
+pytestmark = pytest.mark.slow
+
 
 def test_build_list_show_logs_download(server, tmp_path):
     path = models.small(tmp_path, "net.onnx", batch="batch")
@@ -162,6 +164,8 @@ def test_a_sweep_refuses_the_cell_that_its_flags_contradict(server, tmp_path):
     done = server.cli("sweep", models.small(tmp_path), "--fp16", "--vary=precision=tf32,fp16", "--json")
     refused, built = json.loads(done.stdout)["items"]
     assert "disagree about precision" in refused["error"]["message"] and built["build"]["precision"] == "fp16"
+    unset = server.cli("sweep", tmp_path / "model.onnx", "--workspace=1G", '--vary=workspace=[null, "1G"]')
+    assert unset.returncode == 2 and "leaves workspace unset" in unset.stderr
 
 
 @pytest.mark.parametrize(("flags", "status"), [([], 1), (["--fp16"], 1), (["--no-accuracy-check"], 0)])
@@ -196,3 +200,28 @@ def test_following_a_log_and_downloading_resume_across_a_restart(start_server, t
 
         with Client(server.url, progress=kill_the_server_once) as downloader:
             assert downloader.download_engine(build.id, tmp_path).stat().st_size > 40 << 20
+
+
+def test_pin_retry_and_delete(server, tmp_path):
+    def command(*arguments):
+        done = server.cli(*arguments, "--json")
+        return done.returncode, json.loads(done.stdout)
+
+    first = server.client.build(models.small(tmp_path), name="kept", labels={"team": "vision"})
+    assert command("pin", first.id)[1]["pinned"]
+    status, refused = command("delete", first.id)
+    assert (status, refused["error"]["code"]) == (2, "wrong-state")
+    status, again = command("retry", first.id)
+    assert (status, again["name"], again["labels"], again["cached"]) == (0, "kept", {"team": "vision"}, True)
+    assert not command("pin", first.id, "--off")[1]["pinned"]
+    assert command("delete", first.id) == (0, {"deleted": first.id})
+    assert [build.id for build in server.client.builds(model=first.model.id)] == [again["id"]]
+    failed = server.client.build(models.LIGHT / "light_squeezenet.onnx", {"workspace_bytes": 2})
+    assert command("retry", failed.id)[0] == 1
+
+
+def test_paths_in_an_options_file_start_beside_it(server, tmp_path):
+    np.save(tmp_path / "s.npy", np.ones((1, 8), "f"))
+    (tmp_path / "options.json").write_text('{"samples": "s.npy"}')
+    done = server.cli("build", models.save(models.tiny(), tmp_path), "--options", tmp_path / "options.json", "--json")
+    assert json.loads(done.stdout)["options"]["samples"] == server.client.upload_file(tmp_path / "s.npy").sha256

@@ -93,7 +93,7 @@ def test_a_gate_that_cannot_be_judged_is_an_error(gate, code):
     assert refused.value.problem.code == code
 
 
-@pytest.mark.skipif(not MANY_BUILDS.exists(), reason="the logs in ../shared are not here")
+@pytest.mark.skipif(not MANY_BUILDS.exists(), reason="../shared is not here")
 def test_two_runs_of_one_network_in_a_real_log():
     done = run_cli("diff", f"{MANY_BUILDS}#2", f"{MANY_BUILDS}#5", "--fail-if=tactic_changes>0", "--json")
     pairs = json.loads(done.stdout)["layers"]

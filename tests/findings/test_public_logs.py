@@ -10,7 +10,7 @@ from engine_service.findings.explain import explain
 
 FOLDER = Path(__file__).parents[3] / "shared" / "logs"
 if not FOLDER.is_dir():
-    pytest.skip("the public logs in ../shared/logs are absent", allow_module_level=True)
+    pytest.skip("../shared is not here", allow_module_level=True)
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
 COUNTS = ("tactic_timings", "compiler_tactic_timings", "choices", "dla_layers", "gpu_layers")
 

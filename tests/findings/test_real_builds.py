@@ -123,7 +123,7 @@ SHARED_FAILURES = {
 }
 
 
-@pytest.mark.skipif(not SHARED_MODELS.is_dir(), reason="the faulty models in ../shared/models are absent")
+@pytest.mark.skipif(not SHARED_MODELS.is_dir(), reason="../shared is not here")
 @pytest.mark.parametrize(("name", "code"), SHARED_FAILURES.items())
 def test_faulty_models_get_their_first_cause(name, code):
     case = next(case for case in json.loads((SHARED_MODELS / "cases.json").read_text()) if case["name"] == name)

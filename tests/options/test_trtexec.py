@@ -127,7 +127,7 @@ def test_a_strongly_typed_target_gets_the_prepared_model_and_no_precision_flag()
     )
 
 
-@pytest.mark.skipif(not models.SHARED.is_dir(), reason="the fact sheet in ../shared is not here")
+@pytest.mark.skipif(not models.SHARED.is_dir(), reason="../shared is not here")
 def test_every_flag_of_the_fact_sheet_is_known():
     section = (models.SHARED / "facts/tensorrt.md").read_text().partition("## 11.")[2]
     flags = set(re.findall(r"`(--\w+)", section))

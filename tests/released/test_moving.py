@@ -9,6 +9,8 @@ import pytest
 from tests.released.test_stored_data import assert_whole
 from tests.servers import run_cli
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def original(unpack_installation):
@@ -66,3 +68,9 @@ def test_a_file_that_cannot_be_read_stops_the_move_until_verify_has_marked_it(or
     assert move(original, flags)["error"]["code"] == "move-failed"
     assert run_cli("verify", **original.settings).returncode == 1
     assert move(original, flags)["damaged_blobs"] == 1
+
+
+def test_into_a_database_that_once_ran_on_the_originals_store(original, start_server, tmp_path):
+    start_server(data_dir=tmp_path / "new", blob_url=original.blobs, workers="0").stop()
+    moved = move(original, f"--to-data-dir={tmp_path / 'new'}", f"--to-blob-url={tmp_path / 'blobs'}")
+    assert not moved["shares_blob_store"] and len(list((tmp_path / "blobs").iterdir())) == moved["blobs"] + 1

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from tests import models
@@ -85,7 +86,11 @@ def test_the_released_commands(run_python, release, tmp_path):
         return json.loads(run_python("-m", "engine_service", *arguments, "--json", source=release))
 
     (tmp_path / "build.log").write_text(PASSED)
-    build = command("build", models.small(tmp_path), "--name=by-hand", "--saveEngine=built.engine")
+    np.save(tmp_path / "samples.npy", np.ones((1, 3, 32, 32), "f"))
+    build = command(
+        "build", models.small(tmp_path), "--name=by-hand", "--samples=samples.npy", "--saveEngine=built.engine"
+    )
+    assert command("build", "model.onnx", "--samples=samples.npy")["cached"]
     pulled = command("pull", "by-hand", "--target", build["target"]["id"])
     assert (tmp_path / pulled["path"]).read_bytes() == (tmp_path / "built.engine").read_bytes()
     assert [cell["cached"] for cell in command("sweep", "model.onnx", "--vary=precision=tf32,fp32")["items"]] == [

@@ -19,7 +19,7 @@ def target():
     for found in report["targets"]:
         if found["builder"] == "tensorrt":
             return found
-    return pytest.skip(f"no TensorRT with a GPU here: {report['missing'][0]}")
+    return pytest.skip(f"there is no TensorRT with a GPU ({report['missing'][0].partition(': ')[2]})")
 
 
 @pytest.fixture(scope="module")

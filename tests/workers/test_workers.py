@@ -11,6 +11,8 @@ from tests import models
 from tests.doubles.hardware import python_with
 from tests.servers import Server, eventually, refusal, run_cli
 
+pytestmark = pytest.mark.slow
+
 ORIN_LOG = models.SHARED / "logs/ref-trt8.4-trtexec-orin-dla.log"
 
 
@@ -36,7 +38,7 @@ def codes(build):
     return {finding.code: finding for finding in build.findings}
 
 
-@pytest.mark.skipif(not ORIN_LOG.exists(), reason="the real GPU log in ../shared/logs is not here")
+@pytest.mark.skipif(not ORIN_LOG.exists(), reason="../shared is not here")
 def test_a_dla_build_with_a_real_orin_log(jetson, client, tmp_path):
     jetson.pretend(log_path=str(ORIN_LOG))
     pasted = ORIN_LOG.read_text().partition("\n")[0]

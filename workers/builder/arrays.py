@@ -24,7 +24,7 @@ def storage_type(type_name: str) -> Any:
 
 
 def holds_same_values(array: Any, type_name: str) -> bool:
-    """False for a quantized tensor, whose scale is not known here."""
+    """Returns whether the tensor holds the model's own values, as a quantized one does not."""
     return type_name in _NUMPY_TYPES and (array.dtype.kind == "f") == (type_name in ("FLOAT", "HALF", "BF16"))
 
 

@@ -75,7 +75,7 @@ class _Build:
         return Built(sha256, facts, time.monotonic() - started_at, was_dropped)
 
     def _without_errors(self, step: Callable[[], None]) -> None:
-        """Some setters have no getter, and only log that they refused."""
+        """Runs a step and fails if it logs an error, since some setters have no getter and only log a refusal."""
         errors = self.session.logger.errors
         before = len(errors)
         step()
@@ -147,7 +147,7 @@ class _Build:
             raise not_honoured("INT8", "there are no samples, calibration cache or Q/DQ nodes to take scales from")
 
     def _prepare_pinning(self) -> TacticTable | None:
-        """An editable cache is filled by a first build, edited, and then used by a second."""
+        """Sets up pinning: a selector, or an editable cache that a first build fills and a second uses."""
         if not self.dialect.has("BuilderFlag", "EDITABLE_TIMING_CACHE"):
             selector = self.config.algorithm_selector = make_selector(self.session.trt, self.task.pins)
             self._borrowed.append(selector)

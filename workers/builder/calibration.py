@@ -41,12 +41,12 @@ class Calibration:
         self._calibrator = config.int8_calibrator = self._make_calibrator()
 
     def check(self) -> None:
-        """TensorRT takes an exception in a callback for the end of the data, and builds on."""
+        """Raises any failure of a callback, which TensorRT takes for the end of the data."""
         if self._error is not None:
             raise _failed(str(self._error), "Check the samples, and the free memory on the GPU.") from self._error
 
     def _calibration_ranges(self) -> dict[str, Any]:
-        """Calibration runs at one shape: the one asked for, or else the samples' own."""
+        """Returns the one shape that calibration runs at: the one asked for, or else the samples' own."""
         options = self._session.options
         profiles = options.get("profiles") or [{}]
         ranges = options.get("calibration_shapes") or profiles[options.get("calibration_profile", 0)]
@@ -113,7 +113,7 @@ class Calibration:
 
 
 def _set_int8_io_ranges(network: Any, cache: bytes) -> None:
-    """The builder wants ranges on INT8 inputs and outputs before it has read the cache."""
+    """Sets the ranges of INT8 inputs and outputs, which the builder wants before it has read the cache."""
     scales = dict(re.findall(rb"(?m)^(.+): *([0-9a-fA-F]{1,8})\s*$", cache))
     for tensor in inputs_of(network) + outputs_of(network):
         if tensor.dtype.name != "INT8":

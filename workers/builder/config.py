@@ -21,7 +21,7 @@ def set_attribute(owner: Any, attribute: str, value: object, option: str) -> Non
 
 
 def configure(dialect: Dialect, config: Any, options: dict[str, Any]) -> None:
-    """`options` holds those that differ from their defaults, and the profiling verbosity."""
+    """Applies the options, which hold those that differ from their defaults and the profiling verbosity."""
     if "fp32" in options.get("precision", ()):
         set_flag(dialect, config, "TF32", "precision", is_set=False)
     for option, (flag, setting_value) in names.FLAGS.items():

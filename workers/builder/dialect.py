@@ -104,13 +104,13 @@ class Dialect:
         return getattr(getattr(self.trt, enum), name)
 
     def preview_features(self) -> dict[str, str]:
-        """Enum members by trtexec's names for them."""
+        """Returns enum members by trtexec's names for them."""
         members = self.members("PreviewFeature")
         return {name: member for name, member in PREVIEW_FEATURES.items() if member in members}
 
     @property
     def supports_dla(self) -> bool:
-        """The names are there in every version, so they prove nothing."""
+        """Whether this release has DLA. The names are there in every version, so they prove nothing."""
         return not self.is_rtx and not (10, 8) <= self.version_numbers < (11, 4)
 
     @property

@@ -23,7 +23,7 @@ def select_dla(dialect: Dialect, builder: Any, config: Any, options: dict[str, A
 
 
 def place_layers(dialect: Dialect, network: Any, config: Any, devices: dict[str, str]) -> None:
-    """After precision is set, on which `can_run_on_DLA` depends."""
+    """Sets the layers' devices. Precision must be set first, since `can_run_on_DLA` depends on it."""
     for layer, device, is_exact in match_layers(network, "layer_devices", devices):
         if device == "DLA" and not config.can_run_on_DLA(layer):
             if is_exact:

@@ -73,7 +73,7 @@ def _run(session: Session, driver: Any, engine: Any) -> Measured:
 
 
 def _time(driver: Any, execution: Execution) -> dict[str, Any]:
-    """GPU time between two events, one inference at a time, without copies to or from the host."""
+    """Times the GPU between two events, one inference at a time, without copies to or from the host."""
     start, end = driver.Event(), driver.Event()
 
     def run_once_ms() -> float:
@@ -101,7 +101,7 @@ def _time(driver: Any, execution: Execution) -> dict[str, Any]:
 
 
 def _profile(trt: Any, execution: Execution) -> dict[str, float]:
-    """Apart from the timing, which a profiler would slow down."""
+    """Returns each layer's time, from runs of their own, since a profiler slows them down."""
     times_ms: dict[str, float] = {}
 
     class Profiler(trt.IProfiler):  # type: ignore[misc]

@@ -18,7 +18,7 @@ def inputs_of(network: Any) -> list[Any]:
 
 
 def outputs_of(owner: Any) -> list[Any]:
-    """Of a network or a layer."""
+    """Returns the outputs of a network or a layer."""
     return [tensor for tensor in map(owner.get_output, range(owner.num_outputs)) if tensor is not None]
 
 
@@ -31,7 +31,7 @@ def tensors_of(network: Any) -> list[Any]:
 
 
 def match_layers(network: Any, option: str, settings: Mapping[str, Setting]) -> list[tuple[Any, Setting, bool]]:
-    """Each matching layer, the setting that wins for it, and whether it was named exactly."""
+    """Returns each matching layer, the setting that wins for it, and whether it was named exactly."""
     layers = layers_of(network) if settings else []
     winners: dict[int, tuple[Any, Setting, bool]] = {}
     for pattern, setting in settings.items():

@@ -13,7 +13,7 @@ _TACTIC_ROW = re.compile(r"\b\d+, *([0-9.e+-]+), *[^,]+, *[^,]+, *([^,]+), *(0x[
 
 
 def make_selector(trt: Any, pins: list[dict[str, Any]]) -> Any:
-    """For versions without an editable timing cache."""
+    """Returns a selector that pins tactics, for versions without an editable timing cache."""
     by_name: dict[str, list[dict[str, Any]]] = {}
     for pin in pins:
         if pin["tactic_id"]:
@@ -39,7 +39,7 @@ def make_selector(trt: Any, pins: list[dict[str, Any]]) -> Any:
 
 
 class TacticTable:
-    """With an editable timing cache, the log names each operation's cache key and the tactics that it could use."""
+    """Each operation's cache key and tactics, as the log names them with an editable timing cache."""
 
     def __init__(self) -> None:
         self._operations: dict[str, str] = {}

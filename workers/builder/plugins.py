@@ -16,7 +16,7 @@ def registered_operators(dialect: Dialect) -> set[str]:
 
 
 def load_plugin_library(dialect: Dialect, path: str) -> Any:
-    """Older libraries register themselves when they are opened; newer ones export a list for the registry to read."""
+    """Loads a library. Older ones register themselves; newer ones export a list for the registry."""
     before = registered_operators(dialect)
     try:
         library = ctypes.CDLL(path, mode=ctypes.RTLD_GLOBAL)

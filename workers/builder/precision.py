@@ -38,7 +38,7 @@ def _data_type(dialect: Dialect, name: str) -> Any:
 
 
 def _computes_floats(layer: Any) -> bool:
-    """A pattern must pass over shape arithmetic, indices and masks, which cannot take a floating-point type."""
+    """Returns whether the layer can take a float type, as shape arithmetic, indices and masks cannot."""
     outputs = outputs_of(layer)
     source = layer.get_input(0) if layer.num_inputs else None
     if source is not None and source.is_shape_tensor:  # such as the cast of a size to a float

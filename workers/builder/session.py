@@ -31,7 +31,7 @@ class Session:
         self._libraries: list[Any] = []
 
     def open_run(self) -> None:
-        """The log's reader takes these lines for the start of a build."""
+        """Logs the lines that the log's reader takes for the start of a build."""
         say(f"TensorRT version: {self.dialect.version}")
         if self.setup.target.get("gpu"):
             say(f"Selected Device: {self.setup.target['gpu']}")

@@ -15,7 +15,7 @@ LOADING_PHASE = "Loading the timing cache"
 
 
 def _load(logger: Any, config: Any, content: bytes) -> Any:
-    """None if it is corrupt, or from another device or version. Overriding a mismatch risks wrong results."""
+    """Attaches a cache, or returns None if it is corrupt or foreign. Overriding a mismatch risks wrong results."""
     errors_before = len(logger.errors) + logger.unreadable_caches
     cache = config.create_timing_cache(content)
     if content and len(logger.errors) + logger.unreadable_caches > errors_before:

@@ -9,7 +9,7 @@ from fastapi.concurrency import run_in_threadpool
 from engine_service.api.bodies import wait_for_hang_up
 from engine_service.api.build_form import FORM_BODY, FormRoute, read_form
 from engine_service.api.routing import PageSize, RequesterDep, ServiceDep, router_for
-from engine_service.usecases.builds import form, preflight, read, submit, write
+from engine_service.usecases.builds import preflight, read, submit, write
 from engine_service.usecases.core.service import Service
 from engine_service.wire.builds import Build, Check
 from engine_service.wire.common import Page
@@ -53,7 +53,7 @@ async def create_build_from_form(
     service: ServiceDep, request: Request, response: Response, requester: RequesterDep
 ) -> Build:
     body, uploads = await run_in_threadpool(read_form, await request.form(), service.settings)
-    return _accepted(await run_in_threadpool(form.upload_and_submit, service, body, uploads, requester), response)
+    return _accepted(await run_in_threadpool(submit.upload_and_submit, service, body, uploads, requester), response)
 
 
 @writing.post("/checks")

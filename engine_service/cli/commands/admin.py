@@ -9,7 +9,7 @@ from typing import Any, get_args
 import click
 from sqlalchemy.exc import OperationalError
 
-from engine_service.cli.output import json_option, print_json, print_table, say
+from engine_service.cli.output import json_option, print_json, print_result, print_table, say
 from engine_service.cli.setting_flags import read_settings, setting_flags
 from engine_service.errors import ServiceError
 from engine_service.options.sizes import format_size
@@ -48,10 +48,7 @@ def create(name: str, role: str, as_json: bool, **values: Any) -> None:
     request = validated(TokenRequest, {"name": name, "role": role})
     with _service(values) as service:
         created = tokens.create_token(service, request)
-    if as_json:
-        print_json(created)
-    else:
-        say(created.token)
+    print_result(created, created.token, as_json=as_json)
 
 
 @token.command("list")
@@ -78,10 +75,7 @@ def revoke(name: str, as_json: bool, **values: Any) -> None:
     """Revoke a token, at once and on every replica."""
     with _service(values) as service:
         revoked = tokens.revoke_token(service, name)
-    if as_json:
-        print_json(revoked)
-    else:
-        say(f"Revoked {revoked.name}")
+    print_result(revoked, f"Revoked {revoked.name}", as_json=as_json)
 
 
 @click.command("move")

@@ -9,7 +9,7 @@ import click
 
 from engine_service.cli.build_request import TAKES_TRTEXEC_FLAGS, Request, takes_request
 from engine_service.cli.connection import Connection, connected
-from engine_service.cli.output import json_option, print_json, say
+from engine_service.cli.output import json_option, print_json, print_result, say
 from engine_service.cli.summaries import print_build, print_findings
 from engine_service.client.local_files import atomic_file, default_name
 from engine_service.errors import ServiceError
@@ -115,7 +115,4 @@ def example(path: Path, as_json: bool) -> None:
     if path.exists() and (path.stat().st_size != len(content) or path.read_bytes() != content):
         raise ServiceError("file-error", f"{path} exists, and is not the example.", "Give another path.")
     path.write_bytes(content)
-    if as_json:
-        print_json({"path": path})
-    else:
-        say(f"Wrote {path}")
+    print_result({"path": path}, f"Wrote {path}", as_json=as_json)

@@ -5,7 +5,7 @@ from typing import Any, get_args
 import click
 
 from engine_service.cli.connection import Connection, connected
-from engine_service.cli.output import print_json, say
+from engine_service.cli.output import print_json, print_result, say
 from engine_service.cli.summaries import print_build, print_build_table
 from engine_service.wire.names import BuildState
 
@@ -78,7 +78,4 @@ def delete(connection: Connection, build_id: str, as_json: bool) -> None:
     """Delete a build. Its engine and log go with the last build that shares them."""
     with connection.open() as client:
         client.delete(build_id)
-    if as_json:
-        print_json({"deleted": build_id})
-    else:
-        say(f"Deleted build {build_id}")
+    print_result({"deleted": build_id}, f"Deleted build {build_id}", as_json=as_json)

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from engine_service.cli.connection import Connection, connected
-from engine_service.cli.output import print_json, say
+from engine_service.cli.output import print_json, print_result, say
 from engine_service.cli.setting_flags import setting_flags
 from engine_service.client import Client, ServiceError
 from engine_service.options.compatibility import Machine
@@ -58,7 +58,7 @@ def pull(
 def _newest_match(
     client: Client, name: str, labels: tuple[str, ...], target: str | None, machines: list[Machine]
 ) -> Match:
-    """Where both runtimes are installed, TensorRT comes first."""
+    """Returns the newest engine for these machines, preferring TensorRT where both runtimes are installed."""
     refusals = []
     for builder in dict.fromkeys(machine.builder for machine in machines):
         matches = []
@@ -97,7 +97,4 @@ def export(
     with connection.open() as client:
         paths = [client.export_triton(build_id, repository, model_version)] if repository else []
         paths += [client.export_bundle(build_id, bundle)] if bundle else []
-    if as_json:
-        print_json({"paths": paths})
-    else:
-        say("\n".join(f"Saved {path}" for path in paths))
+    print_result({"paths": paths}, "\n".join(f"Saved {path}" for path in paths), as_json=as_json)

@@ -4,7 +4,7 @@ from typing import IO
 
 import click
 
-from engine_service.cli.output import json_option, print_json, say
+from engine_service.cli.output import json_option, print_result
 from engine_service.files import pieces_of
 from engine_service.findings.explain import explain as explain_log
 from engine_service.findings.render import render_report
@@ -16,7 +16,4 @@ from engine_service.findings.render import render_report
 def explain(file: IO[bytes], as_json: bool) -> None:
     """Explain a TensorRT log, inspector JSON or profile JSON, with no server. FILE may be gzipped, or - for stdin."""
     report = explain_log(pieces_of(file))
-    if as_json:
-        print_json(report)
-    else:
-        say(render_report(report))
+    print_result(report, render_report(report), as_json=as_json)

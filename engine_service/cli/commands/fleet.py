@@ -3,7 +3,7 @@
 import click
 
 from engine_service.cli.connection import Connection, connected
-from engine_service.cli.output import print_json, print_table
+from engine_service.cli.output import print_listing
 
 
 @click.command("targets")
@@ -12,15 +12,14 @@ def targets(connection: Connection, as_json: bool) -> None:
     """List what engines can be built for."""
     with connection.open() as client:
         items = client.targets()
-    if as_json:
-        print_json({"items": items})
-        return
-    print_table(
+    print_listing(
+        {"items": items},
         ["ID", "PRECISIONS", "DLA CORES", "WORKERS", "QUEUED", "RUNNING"],
         (
             [t.id, " ".join(t.target.precisions), t.target.dla_cores, t.online_workers, t.queued, t.running]
             for t in items
         ),
+        as_json=as_json,
     )
 
 
@@ -30,10 +29,9 @@ def workers(connection: Connection, as_json: bool) -> None:
     """List the workers."""
     with connection.open() as client:
         items = client.workers()
-    if as_json:
-        print_json({"items": items})
-        return
-    print_table(
+    print_listing(
+        {"items": items},
         ["NAME", "STATE", "TARGETS", "BUILDS"],
         ([w.name, "online" if w.online else "offline", " ".join(w.targets), " ".join(w.builds)] for w in items),
+        as_json=as_json,
     )

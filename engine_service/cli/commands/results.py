@@ -7,7 +7,7 @@ import click
 
 from engine_service.buildlog.report import Candidate, Layer
 from engine_service.cli.connection import Connection, connected
-from engine_service.cli.output import print_json, print_table, say
+from engine_service.cli.output import print_json, print_result, print_table
 
 
 @click.command("download")
@@ -22,10 +22,11 @@ def download(connection: Connection, build_id: str, output: Path, role: str | No
             path, needs = client.download_file(build_id, role, output), None
         else:
             path, needs = client.download_engine(build_id, output), client.manifest(build_id).loads_with
-    if as_json:
-        print_json({"path": path, "loads_with": needs})
-    else:
-        say(f"Saved {path}" + (f"\nIt needs: {needs}" if needs else ""))
+    print_result(
+        {"path": path, "loads_with": needs},
+        f"Saved {path}" + (f"\nIt needs: {needs}" if needs else ""),
+        as_json=as_json,
+    )
 
 
 @click.command("logs")

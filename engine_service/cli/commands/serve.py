@@ -1,10 +1,14 @@
-"""The `serve` command."""
+"""Commands that run a server or a worker."""
 
+import socket
 from typing import Any
 
 import click
 
+from engine_service.cli.connection import token_option
 from engine_service.cli.setting_flags import read_settings, setting_flags
+from engine_service.client.transport import Transport
+from engine_service.processes.worker import run_worker
 from engine_service.settings import Settings
 from workers.settings import WorkerSettings
 
@@ -30,3 +34,16 @@ def serve(host: str, port: int, worker_count: int, on_demand: bool, **values: An
 
     settings, worker_settings = read_settings(Settings, values), read_settings(WorkerSettings, values)
     run_server(settings, worker_settings, host=host, port=port, worker_count=worker_count, on_demand=on_demand)
+
+
+@click.command("worker")
+@click.option("--url", envvar="ENGINE_SERVICE_URL", required=True, help="The server.")
+@token_option
+@click.option("--name", default=socket.gethostname(), help="Default: the host's name.")
+@click.option("--workers", "count", default=1, type=click.IntRange(1, 256), help="At least; each GPU has one anyway.")
+@setting_flags(Settings, only=["data_dir", "broker_url", "log_format"])
+@setting_flags(WorkerSettings)
+def worker(url: str, token: str | None, name: str, count: int, **values: Any) -> None:
+    """Join a fleet. SIGTERM lets running builds finish first; Ctrl-C, or a second signal, hands them back."""
+    settings, worker_settings = read_settings(Settings, values), read_settings(WorkerSettings, values)
+    run_worker(settings, worker_settings, Transport(url, token), name, count)

@@ -8,7 +8,7 @@ import click
 
 from engine_service.cli.build_request import TAKES_TRTEXEC_FLAGS, Request, takes_request
 from engine_service.cli.connection import Connection, connected
-from engine_service.cli.output import print_json, print_table, say
+from engine_service.cli.output import print_json, print_listing, print_table, say
 from engine_service.client import Client
 from engine_service.client.local_files import default_name
 from engine_service.options.sizes import format_size
@@ -20,7 +20,7 @@ _no_wait_option = click.option("--no-wait", is_flag=True, help="Return once the 
 
 
 def read_axis(text: str) -> tuple[str, list[Any]]:
-    """`precision=fp32,fp16`, or a JSON list where values hold commas: `trtexec=["--dim=b=1", "--dim=b=8"]`."""
+    """Reads `precision=fp32,fp16`, or a JSON list where values hold commas: `trtexec=["--dim=b=1", "--dim=b=8"]`."""
     name, _, values = text.partition("=")
     if values.lstrip().startswith("["):
         return name, list(json.loads(values))
@@ -126,10 +126,10 @@ def sweeps(connection: Connection, action: str, sweep_id: str | None, as_json: b
         return _finish(connection, lambda client: call(client, sweep_id), wait=action == "retry", as_json=as_json)
     with connection.open() as client:
         items = list(client.sweeps())
-    if as_json:
-        print_json({"items": items})
-    else:
-        print_table(
-            ["ID", "NAME", "BUILDS", "CREATED"], ([s.id, s.name, s.size, f"{s.created_at:%Y-%m-%d}"] for s in items)
-        )
+    print_listing(
+        {"items": items},
+        ["ID", "NAME", "BUILDS", "CREATED"],
+        ([s.id, s.name, s.size, f"{s.created_at:%Y-%m-%d}"] for s in items),
+        as_json=as_json,
+    )
     return 0

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from engine_service.cli.connection import Connection, connected
-from engine_service.cli.output import print_json, print_table, say
+from engine_service.cli.output import print_listing, say
 from engine_service.options.sizes import format_size
 from engine_service.wire.tactics import LayerChoice, MissedTactic, TacticHit
 
@@ -45,10 +45,7 @@ def tactics(
             headers, rows = ["BUILD", "NAME", "BUILT FOR", "LAYER", "TACTIC", "ROLE"], map(_hit_row, hits[:limit])
             if hits[limit:]:
                 say(f"There are more than {limit}; raise --limit.", err=True)
-    if as_json:
-        print_json(result)
-    else:
-        print_table(headers, rows)
+    print_listing(result, headers, rows, as_json=as_json)
 
 
 def _hit_row(hit: TacticHit) -> list[object]:

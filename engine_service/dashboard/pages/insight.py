@@ -11,8 +11,7 @@ from engine_service.dashboard.rendering import page_router, render
 from engine_service.usecases.builds.read import get_build, list_builds
 from engine_service.usecases.fleet.read import list_targets, list_workers
 from engine_service.usecases.history.comparison import compare_builds
-from engine_service.usecases.history.layer_history import read_layer_history
-from engine_service.usecases.history.tactic_search import missed_tactics, search_tactics
+from engine_service.usecases.history.tactic_search import missed_tactics, read_layer_history, search_tactics
 from engine_service.usecases.models.read import get_model, list_models
 from engine_service.usecases.sweeps.read import get_sweep, list_sweeps
 from engine_service.wire.requests import BuildFilter

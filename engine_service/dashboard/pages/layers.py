@@ -46,7 +46,7 @@ class TableView(BaseModel):
         )
 
     def arrange(self, shown: Sequence[Layer]) -> list[Layer]:
-        """Layers that lack the value come last in either order."""
+        """Sorts the layers. Those that lack the value come last in either order."""
 
         def value(layer: Layer) -> Any:
             return (layer.tactic_name or layer.tactic_id) if self.sort == "tactic" else getattr(layer, self.sort)
@@ -62,7 +62,7 @@ def _all_layers(service: Service, build: Build) -> list[Layer]:
 
 
 def _paged(rows: Sequence[Layer], size: int, number: int | None, wanted_index: int | None) -> dict[str, Any]:
-    """With no page number, the page that holds the wanted layer."""
+    """Cuts out the page that is asked for, or else the one that holds the wanted layer."""
     count = max(1, math.ceil(len(rows) / size))
     number = number or next((at // size + 1 for at, layer in enumerate(rows) if layer.index == wanted_index), 1)
     number = min(number, count)

@@ -70,5 +70,5 @@ def read_pasted_line(body: _PastedLine) -> dict[str, Any]:
 
 @_for_anyone.get("/example.onnx")
 def example_model_file() -> Response:
-    """A stored copy of `graph.example`, since the server does not load onnx."""
+    """Serves a stored copy of `graph.example`, since the server does not load onnx."""
     return FileResponse(_EXAMPLE_PATH, media_type="application/octet-stream", filename=_EXAMPLE_PATH.name)

@@ -2,7 +2,7 @@
 import { byId, debounced, element, ROOT } from "./elements.js";
 import { chosenValues, drawChoices, setOptions, shortName, uploadedFiles } from "./option-fields.js";
 import { drawShapes, setInputs, setShapes, shapeOptions } from "./shape-fields.js";
-import { formatSize, isModel, MODEL_ENDING, post, Refusal, roleOf, upload } from "./uploads.js";
+import { create, formatSize, isModel, MODEL_ENDING, post, Refusal, roleOf, upload } from "./uploads.js";
 
 const API = `${ROOT}/api/v1`;
 const PLACE_BY_CODE = [[/^external-data/, "model"], [/target/, "target"], [/range|axis|unknown-input/, "profiles"]];
@@ -181,7 +181,7 @@ async function submit(event) {
     if (byId("trtexec").value.trim()) return byId("trtexec").focus(); // it was refused, and the reason is beside it
     const request = buildRequest();
     const kind = request.matrix ? "sweeps" : "builds";
-    location.assign(`${ROOT}/${kind}/${(await post(`${API}/${kind}`, request)).id}`);
+    location.assign(`${ROOT}/${kind}/${(await create(`${API}/${kind}`, request)).id}`);
   } catch (error) {
     latestCheck++;
     showResult(refused(error));

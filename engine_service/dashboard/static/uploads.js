@@ -17,10 +17,11 @@ export function formatSize(bytes) {
 }
 
 // Not fetch, which cannot report an upload's progress.
-function send(url, body, onProgress) {
+function send(url, body, onProgress, key) {
   return new Promise((resolve, reject) => {
     const request = new XMLHttpRequest();
     request.open("POST", url);
+    if (key) request.setRequestHeader("Idempotency-Key", key);
     request.responseType = "json";
     request.upload.onprogress = onProgress;
     request.onloadend = () => {
@@ -32,6 +33,17 @@ function send(url, body, onProgress) {
 }
 
 export const post = (url, document) => send(url, JSON.stringify(document));
+
+const unansweredKeys = new Map();
+
+// Sending the same request again after a lost answer gets the first result.
+export async function create(url, document) {
+  const body = JSON.stringify(document);
+  if (!unansweredKeys.has(body)) unansweredKeys.set(body, crypto.getRandomValues(new Uint32Array(4)).join("-"));
+  const created = await send(url, body, null, unansweredKeys.get(body));
+  unansweredKeys.delete(body);
+  return created;
+}
 
 export async function upload(url, file) {
   const bar = element("progress", { max: 1, value: 0, ariaLabel: `Upload of ${file.name}` });

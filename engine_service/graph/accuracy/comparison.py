@@ -37,7 +37,7 @@ def require_repeatable(model: ModelProto) -> None:
 
 
 def deviations(run: Callable[[Arrays], Arrays], cases: Iterable[tuple[Arrays, Arrays]]) -> list[Deviation]:
-    """Each case is a batch and the outputs expected for it."""
+    """Runs each case, a batch with its expected outputs, and returns how far each output lies from them."""
     found: dict[str, Deviation] = {}
     for batch, expected in cases:
         first_axes = Counter(values.shape[0] for values in batch.values() if values.ndim > 1)

@@ -14,7 +14,7 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 
 
 def emulate_half_types(model: ModelProto, types: TensorTypes) -> None:
-    """Inputs and outputs of those types become FP32 too."""
+    """Makes the model compute in FP32, inputs and outputs too, rounding each FP16 or BF16 tensor to its type."""
     _emulate(model.graph, types, Names(model))
 
 

@@ -52,7 +52,7 @@ class Baseline:
     def before_edits(
         cls, original: ModelProto, edited: ModelProto, options: BuildOptions, feeds: Feeds, store: WeightStore
     ) -> "Baseline":
-        """The original computes the edited model's new inputs as well as its outputs."""
+        """Has the original compute the edited model's new inputs as well as its outputs."""
         baseline = cls("the edited graph against the same tensors of the original, under ONNX Runtime", feeds, store)
         old_inputs = {value.name for value in runtime_inputs(original.graph)}
         new_inputs = [value.name for value in runtime_inputs(edited.graph) if value.name not in old_inputs]
@@ -108,7 +108,7 @@ class Baseline:
 
 
 def _computing(model: ModelProto, tensors: Sequence[str]) -> ModelProto:
-    """Only the part that those tensors need, as ONNX Runtime may lack the operator that the user cuts off."""
+    """Returns only the part of the model that those tensors need, as ONNX Runtime may lack what is cut off."""
     part = copy_of(model)
     del part.graph.output[:]
     part.graph.output.extend(ValueInfoProto(name=name) for name in dict.fromkeys(tensors))

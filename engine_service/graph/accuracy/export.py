@@ -1,15 +1,16 @@
-"""Writes inputs and reference outputs as .npy files, for the builder's calibrator and its check of the engine."""
+"""Writes inputs and reference outputs as .npy files for the builder, and compares an engine's outputs with them."""
 
 from pathlib import Path
 
 import numpy as np
 from onnx import ModelProto
 
-from engine_service.graph.accuracy.comparison import require_repeatable
+from engine_service.graph.accuracy.comparison import NO_EVIDENCE, deviations, has_evidence, judge, require_repeatable
 from engine_service.graph.accuracy.feeds import Feeds
 from engine_service.graph.accuracy.runtime import CannotRun, Session
 from engine_service.graph.accuracy.samples import Arrays
-from engine_service.graph.contracts import Batch
+from engine_service.graph.accuracy.threshold import not_run
+from engine_service.graph.contracts import Batch, EngineOutputsRequest, Verdict
 from engine_service.graph.model_files import WeightStore
 
 _BATCHES_WITH_OUTPUTS = 4
@@ -32,8 +33,22 @@ def export_batches(model: ModelProto, feeds: Feeds, store: WeightStore, folder: 
 
 
 def _save(arrays: Arrays, folder: Path, prefix: str) -> dict[str, Path]:
-    """Files are numbered, since a tensor's name need not be a safe file name."""
+    """Saves the arrays under numbers, since a tensor's name need not be a safe file name."""
     paths = {name: folder / f"{prefix}-{index}.npy" for index, name in enumerate(arrays)}
     for name, path in paths.items():
         np.save(path, np.asarray(arrays[name], order="C"), allow_pickle=False)
     return paths
+
+
+def compare_engine_outputs(request: EngineOutputsRequest) -> Verdict:
+    outputs = iter(request.outputs)
+    cases = ((_load(batch.inputs), _load(batch.expected)) for batch in request.batches)
+    found = deviations(lambda _: _load(next(outputs)), cases)
+    if not has_evidence(found):
+        return Verdict(accuracy=not_run(request.COMPARED, NO_EVIDENCE))
+    accuracy, findings = judge(found, request.COMPARED, request.options, len(request.batches))
+    return Verdict(accuracy=accuracy, findings=findings)
+
+
+def _load(paths: dict[str, Path]) -> Arrays:
+    return {name: np.load(path) for name, path in paths.items()}

@@ -24,7 +24,7 @@ class Axis:
 
 
 def shape_tensor_values(info: TensorInfo, options: BuildOptions) -> list[int] | None:
-    """A range on a small integer input of fixed shape can only be meant for its values."""
+    """Returns the values that a range gives a small integer input of fixed shape, if it is one."""
     given = _range(info, options)
     if given is None or info.type not in ("INT32", "INT64") or info.shape is None or len(info.shape) > 1:
         return None
@@ -32,7 +32,7 @@ def shape_tensor_values(info: TensorInfo, options: BuildOptions) -> list[int] | 
 
 
 def axes_of(info: TensorInfo, options: BuildOptions) -> list[Axis] | None:
-    """None if not even the rank is known."""
+    """Returns the input's axes, or None if not even its rank is known."""
     shape = options.fixed_shapes.get(info.name, info.shape)
     given = None if shape_tensor_values(info, options) is not None else _range(info, options)
     if given is not None and (shape is None or len(shape) == len(given.opt)):

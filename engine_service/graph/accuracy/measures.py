@@ -67,7 +67,7 @@ class Deviation:
         )
 
     def is_within(self, tolerance: float) -> bool:
-        """No value is off by more than that share of the output's largest; integers must be equal."""
+        """Returns whether no value is off by more than that share of the output's largest; integers must be equal."""
         if self.changed_shape or self._lost_finiteness:
             return False
         if self.is_discrete:

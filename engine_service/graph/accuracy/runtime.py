@@ -26,7 +26,7 @@ _LONGEST_REASON = 400
 
 
 class CannotRun(Exception):
-    """The text is a clause that ends a sentence."""
+    """ONNX Runtime cannot run the model. The text is a clause that ends a sentence."""
 
     def __init__(self, reason: str, *, lacks_kernel: bool = False) -> None:
         super().__init__(reason)
@@ -59,7 +59,7 @@ class Session:
         path.unlink()
 
     def run(self, batch: Arrays) -> Arrays:
-        """Inputs are converted to the model's types; FP16 and BF16 outputs come back as float32."""
+        """Runs a batch, converted to the model's types. FP16 and BF16 outputs come back as float32."""
         feed = {}
         for name, element_type in self._input_types.items():
             if name not in batch:
@@ -77,7 +77,7 @@ class Session:
 
 
 def _claim_oldest_equal_opset(model: ModelProto) -> None:
-    """ONNX Runtime also refuses an opset by its number, although most operators have not changed in years."""
+    """Lowers the stated opset as far as no operator changes, since ONNX Runtime refuses new numbers."""
     opset = opset_of(model)
     if opset <= _OPSET_KNOWN_TO_ALL or model.functions:
         return
@@ -88,7 +88,7 @@ def _claim_oldest_equal_opset(model: ModelProto) -> None:
 
 
 def _drop_repeated_node_names(model: ModelProto) -> None:
-    """ONNX Runtime refuses them, although ONNX's checker and TensorRT do not."""
+    """Clears repeated node names, which ONNX Runtime refuses, although ONNX's checker and TensorRT do not."""
     seen = set()
     for node in all_nodes(model):
         if node.name in seen:

@@ -114,7 +114,7 @@ def _layout(array_name: str, shape: tuple[int, ...], axes: list[Axis], input_nam
 def _aligned(
     layouts: dict[str, _Layout], fitting_whole: set[str], batch_axes: Mapping[str, Axis]
 ) -> dict[str, _Layout]:
-    """An array that fits as it is and is not batched like the others, such as a threshold, goes into every batch."""
+    """Puts into every batch an array that fits as it is and is not batched like the others, such as a threshold."""
     if len({(layout.length, layout.rows) for layout in layouts.values() if not layout.is_whole}) <= 1:
         return layouts
     divided_lengths = {layout.length for name, layout in layouts.items() if name not in fitting_whole}

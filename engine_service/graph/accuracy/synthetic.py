@@ -63,7 +63,7 @@ def _padded_mask(shape: tuple[int, ...], random: np.random.Generator) -> NDArray
 
 
 def _table_rows(model: ModelProto, input_name: str) -> int | None:
-    """The size of the smallest embedding table that the input indexes."""
+    """Returns the size of the smallest embedding table that the input indexes."""
     constants, ids, sizes = constants_of(model), {input_name}, []
     for node in model.graph.node:
         if node.op_type in _KEEPS_IDS and node.input[0] in ids:

@@ -22,7 +22,7 @@ _HISTOGRAM_BINS = 2048
 def measure_peaks(
     model: ModelProto, types: TensorTypes, batches: Iterable[Arrays], store: WeightStore
 ) -> dict[str, float]:
-    """The largest finite magnitude of each FP32 tensor. The graph reduces them itself, so none has to be kept."""
+    """Returns each FP32 tensor's largest finite magnitude. The graph reduces them, so none has to be kept."""
     probed, names = copy_of(model), Names(model)
     infinity, zero = names.new("infinity"), names.new("zero")
     for name, value in ((infinity, np.inf), (zero, 0)):
@@ -57,7 +57,7 @@ def measure_peaks(
 def calibrate(
     model: ModelProto, tensors: Collection[str], batches: Sequence[Arrays], store: WeightStore
 ) -> dict[str, float]:
-    """For each tensor, the magnitude that INT8's largest step should stand for."""
+    """Returns for each tensor the magnitude that INT8's largest step should stand for."""
     session = _session_for(copy_of(model), tensors, store)
     histograms = {name: _Histogram() for name in tensors}
     for batch in batches:
@@ -67,7 +67,7 @@ def calibrate(
 
 
 def _session_for(model: ModelProto, outputs: Iterable[str], store: WeightStore) -> Session:
-    """What follows the wanted tensors is dropped, so a plugin at the model's end does not stand in the way."""
+    """Returns a session that computes only the wanted tensors, so that a plugin after them is no obstacle."""
     del model.graph.output[:]
     model.graph.output.extend(ValueInfoProto(name=name) for name in outputs)
     drop_unused(model.graph)
@@ -75,7 +75,7 @@ def _session_for(model: ModelProto, outputs: Iterable[str], store: WeightStore) 
 
 
 class _Histogram:
-    """Of magnitudes other than zero. Its range doubles as needed, so one pass over the samples is enough."""
+    """A histogram of magnitudes other than zero. Its range doubles as needed, so one pass is enough."""
 
     def __init__(self) -> None:
         self._counts: NDArray[Any] = np.zeros(_HISTOGRAM_BINS)
@@ -94,7 +94,7 @@ class _Histogram:
         self._counts += np.bincount(bins, minlength=_HISTOGRAM_BINS)
 
     def best_limit(self) -> float:
-        """The limit at which clipping and rounding together give the least squared error."""
+        """Returns the limit at which clipping and rounding together give the least squared error."""
         if not self._peak:
             return 1.0
         centres = (np.arange(_HISTOGRAM_BINS) + 0.5) * self._top / _HISTOGRAM_BINS

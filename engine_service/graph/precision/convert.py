@@ -56,7 +56,7 @@ def wants_rewrite(options: BuildOptions) -> bool:
 
 
 def advise_builder(original: ModelProto, options: BuildOptions, feeds: Feeds, store: WeightStore) -> Conversion:
-    """For FP16 by builder flag. The model changes only if a node that must stay in FP32 needs a name."""
+    """Finds the nodes that the FP16 flag must leave in FP32. The model changes only if one needs a name."""
     named = copy_of(original)
     new_names = name_nodes(named)
     model = copy_of(named)
@@ -77,7 +77,7 @@ def advise_builder(original: ModelProto, options: BuildOptions, feeds: Feeds, st
 def convert(
     original: ModelProto, options: BuildOptions, feeds: Feeds, store: WeightStore, origins: Mapping[str, str]
 ) -> Conversion:
-    """For a strongly typed build. `original` is left as it is.
+    """Returns a copy of the model with the types that a strongly typed build asks for.
 
     `origins` has, for each node that a repair added, the name of the one that it stands for.
     """
@@ -224,7 +224,7 @@ class _Converter:
             ) from error
 
     def _plan(self, types: TensorTypes, named: Mapping[str, str], overflowing: Mapping[str, str]) -> dict[str, int]:
-        """The nodes whose float type changes."""
+        """Returns the nodes whose float type changes."""
         opset, exact = opset_of(self._model), exact_nodes(self._model)
         nodes = list(nested_nodes(self._model.graph.node))
         # TensorRT's compiler fails on casts in the body of a Scan.

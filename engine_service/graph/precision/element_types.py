@@ -23,7 +23,7 @@ def schema_of(node: NodeProto, opset: int) -> defs.OpSchema | None:
 
 
 def type_variables(formals: Sequence[Any], names: Sequence[str]) -> list[str]:
-    """For each actual input or output, the schema's `T`, or a fixed type such as `tensor(float)`."""
+    """Returns for each actual input or output the schema's `T`, or a fixed type such as `tensor(float)`."""
     return [formals[min(index, len(formals) - 1)].type_str if formals else "" for index in range(len(names))]
 
 
@@ -33,7 +33,7 @@ def variables_allowing(schema: defs.OpSchema, element_type: int) -> set[str]:
 
 
 def infer_types(model: ModelProto) -> TensorTypes:
-    """For a sorted model. Tensors whose type cannot be told are left out."""
+    """Returns the types of a sorted model's tensors, as far as they can be told."""
     try:
         inferred = shape_inference.infer_shapes(model)
     except (shape_inference.InferenceError, checker.ValidationError):

@@ -32,7 +32,7 @@ def quantizable_nodes(model: ModelProto) -> list[NodeProto]:
 def quantize(
     model: ModelProto, chosen: Collection[str], limits: Mapping[str, float], scale_type: int, store: WeightStore
 ) -> None:
-    """`limits` has the calibrated range of each chosen node's input. Scales are exact in `scale_type`."""
+    """Puts Q/DQ nodes before the chosen nodes, from their inputs' `limits`, with scales exact in `scale_type`."""
     graph, names, weights = model.graph, Names(model), _weights(model)
     eligible = {node.output[0] for node in quantizable_nodes(model) if node.name in chosen}
     nodes: list[NodeProto] = []

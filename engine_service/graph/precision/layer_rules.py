@@ -15,7 +15,7 @@ from engine_service.options.layer_patterns import matches
 def named_precisions(
     model: ModelProto, options: BuildOptions, origins: Mapping[str, str], can_run_in: Callable[[NodeProto, str], bool]
 ) -> dict[str, str]:
-    """By node name. A pattern passes over nodes that cannot take its type, but must have an effect on one."""
+    """Returns the precision asked for each node. A pattern skips unable nodes, but must affect one."""
     nodes = list(nested_nodes(model.graph.node))
     named: dict[str, str] = {}
     for pattern, precision in options.layer_precisions.items():

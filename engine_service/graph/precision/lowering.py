@@ -41,7 +41,7 @@ _SETTINGS = {"Resize": (1, 2), "Upsample": (1,), "Dropout": (1,)}
 
 
 def retyped_inputs(node: NodeProto, element_type: int, types: TensorTypes, opset: int) -> list[int]:
-    """The positions of the inputs that take `element_type`; none if the node cannot run in it."""
+    """Returns the positions of the inputs that take `element_type`; none if the node cannot run in it."""
     schema = schema_of(node, opset)
     if schema is None or node.op_type in _NEVER_RETYPED or "Sequence" in node.op_type:
         return []
@@ -58,7 +58,7 @@ def retyped_inputs(node: NodeProto, element_type: int, types: TensorTypes, opset
 
 
 def retype_nodes(model: ModelProto, plan: Mapping[str, int], types: TensorTypes, store: WeightStore) -> None:
-    """`plan` gives types by node name. The inputs and outputs of the model and of its subgraphs keep theirs."""
+    """Gives nodes the types that `plan` has under their names. Inputs and outputs of graphs keep theirs."""
     if BF16 in plan.values():
         _round_extremes_inwards(model)
     _Retyping(model, plan, types, store).rewrite(_Scope(model.graph, None))
@@ -66,7 +66,7 @@ def retype_nodes(model: ModelProto, plan: Mapping[str, int], types: TensorTypes,
 
 
 def _round_extremes_inwards(model: ModelProto) -> None:
-    """Masks are often FP32's lowest number. BF16 would round that to -infinity, and zero times that is NaN."""
+    """Rounds FP32's extreme constants inwards, since BF16 would make infinity of a mask, and then NaN."""
     for tensor in all_tensors(model):
         if tensor.data_type == FP32 and not is_weight(tensor):
             values = numpy_helper.to_array(tensor)
@@ -155,7 +155,7 @@ class _Retyping:
         return versions
 
     def _version(self, name: str, element_type: int | None, scope: _Scope) -> str:
-        """The name of the tensor in that type, or with None in the type that it was made in."""
+        """Returns the name of the tensor in that type, or with None in the type that it was made in."""
         versions = self._versions(name, scope)
         if not name or not versions:
             return name

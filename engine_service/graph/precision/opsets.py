@@ -22,7 +22,7 @@ _CONVERTER_ERRORS = (
 
 
 def with_functions_inlined(model: ModelProto) -> ModelProto:
-    """A function's body serves all its callers, so its nodes could not each get a type of their own."""
+    """Returns the model with its functions inlined, so that each call's nodes can get types of their own."""
     if not model.functions:
         return model
     try:
@@ -32,7 +32,7 @@ def with_functions_inlined(model: ModelProto) -> ModelProto:
 
 
 def with_opset(model: ModelProto, wanted: int) -> ModelProto:
-    """At `wanted`, or the highest useful opset below it that ONNX's converter can reach."""
+    """Returns the model at `wanted`, or at the highest useful opset below it that ONNX's converter reaches."""
     for opset in (BF16_CONVOLUTION, HALF_SCALES, BF16_ARITHMETIC, PER_CHANNEL_SCALES):
         if not opset_of(model) < opset <= wanted or model.functions:
             continue

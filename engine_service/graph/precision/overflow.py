@@ -29,7 +29,7 @@ _NORM_STEPS = (("ReduceMean", "ReduceSum"), ("Add", "Clip", "Max"), ("Sqrt",), (
 def overflow_reasons(
     model: ModelProto, types: TensorTypes, peaks: Mapping[str, float], store: WeightStore
 ) -> dict[str, str]:
-    """Why each node must stay in FP32, by node name, in graph order. `peaks` are measured magnitudes by tensor."""
+    """Returns why each node must stay in FP32, by name, in graph order. `peaks` are measured magnitudes."""
     nodes = list(nested_nodes(model.graph.node))
     constants = {name: tensor for name, tensor in constants_of(model).items() if tensor.data_type == FP32}
     reasons = (
@@ -89,7 +89,7 @@ def _out_of_range_constants(
 
 
 def _norms(nodes: list[NodeProto], constants: Mapping[str, TensorProto], store: WeightStore) -> dict[str, str]:
-    """Layer, RMS and L2 norms that were exported as square, mean, root and division."""
+    """Finds the layer, RMS and L2 norms that were exported as square, mean, root and division."""
     producers = {name: node for node in nodes for name in node.output}
     readers = defaultdict(list)
     for node in nodes:

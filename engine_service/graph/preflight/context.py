@@ -55,11 +55,11 @@ class Context:
 
     @property
     def is_measured(self) -> bool:
-        """The rules were tried against this very builder."""
+        """Whether the rules were tried against this very builder."""
         return self.is_rtx and self.target.version_numbers[:2] == _MEASURED_RTX_VERSION
 
     def severity(self, is_certain: bool = True) -> Severity:
-        """For a rule that is known to hold only on the measured builder."""
+        """Returns `error` only on the builder where the rule is known to hold, and `warning` elsewhere."""
         return "error" if is_certain and self.is_measured else "warning"
 
 

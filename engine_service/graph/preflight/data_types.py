@@ -74,7 +74,7 @@ def check_casts(context: Context) -> Iterator[Fault]:
 
 
 def check_uint8_inputs(context: Context) -> Iterator[Fault]:
-    """UINT8 constants are not at issue: the parser widens them."""
+    """Finds nodes that compute on UINT8. Constants are not at issue: the parser widens them."""
     names = {name for name, info in context.inputs.items() if info.type == "UINT8"}
     for node in context.nodes_of(*_REFUSING_UINT8.split()) if names else ():
         if (name := next((name for name in node.proto.input if name in names), None)) and not _is_copy(node):

@@ -33,7 +33,7 @@ def check_external_data(model: ModelProto, file_sizes_bytes: Mapping[str, int]) 
 
 
 def _last_tensors(model: ModelProto) -> dict[str, tuple[int, str]]:
-    """For each file, the byte at which its last tensor ends, and that tensor's name."""
+    """Returns for each file the byte at which its last tensor ends, and that tensor's name."""
     last: dict[str, tuple[int, str]] = {}
     for tensor in all_tensors(model):
         entries = {entry.key: entry.value for entry in tensor.external_data}
@@ -45,7 +45,7 @@ def _last_tensors(model: ModelProto) -> dict[str, tuple[int, str]]:
 
 
 def _least_bytes(tensor: TensorProto) -> int:
-    """The length is optional, and then only the shape says how much to read."""
+    """Returns the tensor's stated length, or the one that its shape implies."""
     count = math.prod(tensor.dims)
     if any(bits in type_name(tensor.data_type) for bits in ("INT2", "INT4", "FLOAT4", "FLOAT6")):
         return count // 4

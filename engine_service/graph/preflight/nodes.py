@@ -45,7 +45,7 @@ class Scope:
         return self.owner(name).tensors.get(name)
 
     def constant(self, name: str) -> NDArray[Any] | None:
-        """The values of an initializer or Constant node, unless the outline leaves them out."""
+        """Returns the values of an initializer or Constant node, unless the outline leaves them out."""
         scope = self.owner(name)
         value: Any = scope.initializers.get(name)
         node = scope.producers.get(name)
@@ -56,7 +56,7 @@ class Scope:
         return np.array(value) if isinstance(value, int | float | list) else None
 
     def value_sources(self, name: str) -> set[str]:
-        """The model's inputs whose values, rather than shapes, a tensor is computed from."""
+        """Returns the model's inputs whose values, rather than shapes, a tensor is computed from."""
         sources: set[str] = set()
         seen: set[str] = set()
         pending = [name]
@@ -101,7 +101,7 @@ class Node:
         return default
 
     def input(self, index: int) -> str:
-        """Empty if the input is omitted."""
+        """Returns the name of an input, which is empty if it is omitted."""
         return str(self.proto.input[index]) if index < len(self.proto.input) else ""
 
     def input_type(self, index: int) -> str | None:
@@ -120,7 +120,7 @@ class Node:
 
 
 def find_nodes(model: ModelProto) -> list[Node]:
-    """The nodes of the main graph, of its subgraphs, and of the functions that they call."""
+    """Returns the nodes of the main graph, of its subgraphs, and of the functions that they call."""
     nodes = list(_graph_nodes(model.graph, None, "", is_imported=True))
     uncalled = {function.name: function for function in model.functions}
     for node in nodes:  # grows as functions are found

@@ -28,7 +28,7 @@ def check_precision(context: Context) -> Iterator[Finding]:
 
 
 def _precisions_in_model(context: Context) -> dict[str, Node]:
-    """With the first node that uses each."""
+    """Returns the low precisions that the model uses, each with the first node that does."""
     found: dict[str, Node] = {}
     for node in context.nodes:
         if node.operator in ("Shape", "Size"):
@@ -113,7 +113,7 @@ def _turing_matrix_products(context: Context) -> Iterator[Finding]:
 
 
 def check_layer_names(context: Context, models: list[ModelProto]) -> Iterator[Finding]:
-    """With builder flags the names are those of layers, which only the parser knows."""
+    """Finds layer precisions that match no node. With builder flags, only the parser knows the names."""
     if not context.options.layer_precisions or not context.target.is_strongly_typed(context.options):
         return
     names: set[str] = set()

@@ -15,7 +15,7 @@ def is_dynamic(info: TensorInfo) -> bool:
 
 
 def value_count(info: TensorInfo) -> int:
-    """Of an input with a fixed shape."""
+    """Returns how many values an input of fixed shape holds."""
     return math.prod(size for size in info.shape or () if isinstance(size, int))
 
 

@@ -23,7 +23,7 @@ def axis_names(inputs: Mapping[str, TensorInfo]) -> list[str]:
 
 
 def suggestion(name: str, candidates: Collection[str]) -> str:
-    """A sentence with a leading space, or nothing."""
+    """Returns a sentence of advice with a leading space, or nothing."""
     return f" Did you mean {next(iter(candidates))}?" if len(candidates) == 1 else did_you_mean(name, candidates)
 
 
@@ -133,7 +133,7 @@ class RangeCheck:
         return f" (or by axis: {flags})"
 
     def _unequal_axes(self, profile: Profile, where: str) -> Iterator[Finding]:
-        """The builder takes axes of one name to be equal."""
+        """Finds axes of one name with different ranges, since the builder takes them to be equal."""
         uses: dict[str, list[tuple[str, int, int, int]]] = defaultdict(list)
         for name, given in profile.items():
             shape = self.context.inputs[name].shape if name in self.context.inputs else None
@@ -158,7 +158,7 @@ class RangeCheck:
 
 
 def _conflict(info: TensorInfo, given: ShapeRange) -> tuple[str, str] | None:
-    """What is wrong, and the fix."""
+    """Returns what is wrong with the range and how to mend it, if anything is."""
     if info.shape is None:
         return ("the model does not state its rank", _STATE_THE_RANK) if given.min else None
     declared = format_shape([size if isinstance(size, int) else None for size in info.shape])

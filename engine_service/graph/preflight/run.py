@@ -14,7 +14,6 @@ from engine_service.graph.contracts import Preflight, PreflightRequest, Repair
 from engine_service.graph.describe import load_model
 from engine_service.graph.model_files import copy_of
 from engine_service.graph.preflight.context import Context
-from engine_service.graph.preflight.crashes import check_malformed_nodes
 from engine_service.graph.preflight.data_types import check_casts, check_tensor_types, check_uint8_inputs
 from engine_service.graph.preflight.dla import check_dla_nodes, check_dla_shapes
 from engine_service.graph.preflight.external_data import check_external_data
@@ -27,7 +26,7 @@ from engine_service.graph.preflight.quantization import check_quantization
 from engine_service.graph.preflight.ranges import RangeCheck, axis_names
 from engine_service.graph.preflight.shape_tensors import check_data_dependent_shapes, find_shape_tensors
 from engine_service.graph.preflight.versions import check_version
-from engine_service.graph.preflight.wiring import check_wiring
+from engine_service.graph.preflight.well_formed import check_malformed_nodes, check_wiring
 from engine_service.graph.repair.catalog import repair_steps
 from engine_service.graph.repair.edits import apply_edits
 
@@ -84,7 +83,7 @@ def preflight(request: PreflightRequest) -> Preflight:
 
 
 def _guarded(name: str, check: Callable[[], Iterable[Finding]]) -> list[Finding]:
-    """A refusal becomes a blocker. Any other exception is our fault, and must stop neither checks nor build."""
+    """Runs a check. Its refusal becomes a blocker, and a fault of ours stops neither the checks nor the build."""
     findings: list[Finding] = []
     try:
         findings.extend(check())

@@ -79,7 +79,7 @@ def _uses(context: Context, candidates: set[str]) -> Iterator[tuple[str, ShapeUs
 
 
 def _shape_sources(context: Context) -> Iterator[tuple[Node, str, bool]]:
-    """Each input that a node's output shape depends on, and whether by shape arithmetic alone."""
+    """Yields each input that a node's output shape depends on, and whether by shape arithmetic alone."""
     for node in context.nodes_of(*_SHAPE_INPUTS):
         for name in filter(None, map(node.input, _SHAPE_INPUTS[node.operator])):
             sources = node.scope.value_sources(name)

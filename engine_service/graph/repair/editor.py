@@ -56,7 +56,7 @@ class GraphEditor:
         return None if declared is None else np.dtype(declared)
 
     def working_on(self, name: str) -> None:
-        """New nodes are named after the one that they stand for, so that layers can be traced back."""
+        """Has new nodes named after the one that they stand for, so that layers can be traced back."""
         self._prefix = name
 
     def _fresh_name(self, stem: str) -> str:
@@ -82,7 +82,7 @@ class GraphEditor:
         return self.add(op, tensor, axes=list(axes), **attributes)
 
     def replace(self, node: Node, results: Sequence[Tensor | None]) -> None:
-        """The node's outputs keep their names and consumers, and now come from `results`."""
+        """Makes the node's outputs, with their names and consumers, come from `results`."""
         outputs = list(node.outputs)
         node.outputs.clear()
         for output, result in zip(outputs, results, strict=False):

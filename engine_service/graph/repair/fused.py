@@ -93,7 +93,7 @@ class _Expander:
         return [self.add("Mul", x, self.add("Sigmoid", self.add("Mul", x, self.number(alpha))))]
 
     def _normalized(self, x: Tensor, scale: Tensor, bias: Tensor | None, epsilon: float, *, centred: bool) -> Tensor:
-        """Over the last axis, and in FP32, since squares overflow FP16."""
+        """Normalises over the last axis, in FP32, since squares overflow FP16."""
         epsilon = self.node.attrs.get("epsilon", epsilon)
         if centred and self.editor.opset >= 17:
             return self.add("LayerNormalization", x, scale, *([] if bias is None else [bias]), epsilon=epsilon)

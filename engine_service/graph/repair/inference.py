@@ -9,7 +9,7 @@ from engine_service.graph.queries import is_weight
 
 
 def inferred_values(model: ModelProto) -> dict[str, ValueInfoProto]:
-    """Shapes that the file states for inner tensors are not trusted: they go stale when an axis is made dynamic."""
+    """Infers each tensor's type and shape. Stated ones are ignored: they go stale when an axis is made dynamic."""
     source, graph = model.graph, GraphProto(name="shapes")
     graph.node.extend(source.node)
     graph.input.extend(source.input)

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session, aliased
 
 from engine_service.graph.contracts import EDIT_CODES
 from engine_service.options.build_options import FILE_OPTIONS, BuildOptions
-from engine_service.store.database import now
+from engine_service.store.database import now, take_turns
 from engine_service.store.tables import AttemptRow, JobRow, LogRow, WorkerRow
 from engine_service.usecases.builds.reuse import engine_file, find_stored
 from engine_service.usecases.builds.transitions import move_job
@@ -21,7 +21,7 @@ from engine_service.wire.work import Assignment, AttemptReport, StoredEngine
 _other = aliased(JobRow)
 # Such a job waits, and then needs only to check that engine.
 _ITS_ENGINE_IS_BEING_BUILT = JobRow.open_key.is_not(None) & exists().where(
-    _other.cache_key == JobRow.cache_key, _other.state == "running", _other.source_job_id.is_(None)
+    _other.cache_key == JobRow.cache_key, _other.state == "running"
 )
 
 
@@ -54,14 +54,20 @@ def _job_of_unanswered_claim(session: Session, secret: str) -> JobRow | None:
     return None
 
 
-def _start_attempt(session: Session, worker: WorkerRow, secret: str) -> JobRow | None:
-    job = session.scalar(
-        select(JobRow)
-        .where(JobRow.state == "queued", JobRow.target_id.in_(worker.target_ids), ~_ITS_ENGINE_IS_BEING_BUILT)
-        .order_by(JobRow.priority.desc(), JobRow.id)
-        .limit(1)
-        .with_for_update(skip_locked=True)
+def _take_next_job(session: Session, worker: WorkerRow) -> JobRow | None:
+    ready = select(JobRow).where(
+        JobRow.state == "queued", JobRow.target_id.in_(worker.target_ids), ~_ITS_ENGINE_IS_BEING_BUILT
     )
+    most_urgent = ready.order_by(JobRow.priority.desc(), JobRow.id).limit(1).with_for_update(skip_locked=True)
+    while job := session.scalar(most_urgent):
+        take_turns(session, str(job.cache_key))  # another claim for the same engine may not have been committed yet
+        if session.scalar(ready.where(JobRow.id == job.id)):
+            break
+    return job
+
+
+def _start_attempt(session: Session, worker: WorkerRow, secret: str) -> JobRow | None:
+    job = _take_next_job(session, worker)
     if job is None:
         return None
     session.add(log := LogRow())
@@ -80,15 +86,14 @@ def _start_attempt(session: Session, worker: WorkerRow, secret: str) -> JobRow |
     if not job.attempts:
         metrics.queue_wait_s.labels(job.target_id).observe(at - job.created_at)
     job.attempts.append(attempt)
-    stored = find_stored(session, job) if job.open_key else None
-    job.attempt_id, job.log_id, job.source_job_id = attempt.id, log.id, stored.job.id if stored else None
+    job.attempt_id, job.log_id = attempt.id, log.id
     move_job(session, job, "running", f"attempt {attempt.number} on {worker.name}")
     return job
 
 
 def _assignment(service: Service, session: Session, job: JobRow, secret: str) -> Assignment:
     assert job.model is not None and job.attempt_id is not None
-    model, source = model_view(job.model), session.get(JobRow, job.source_job_id) if job.source_job_id else None
+    model, stored = model_view(job.model), find_stored(session, job) if job.open_key else None
     return Assignment(
         attempt_id=job.attempt_id,
         token=_attempt_token(job.attempt_id, secret),
@@ -103,7 +108,7 @@ def _assignment(service: Service, session: Session, job: JobRow, secret: str) ->
         timeout_s=job.timeout_s or service.settings.default_timeout_s,
         lease_s=service.settings.lease_s,
         max_log_bytes=service.settings.max_log_bytes,
-        stored_engine=_stored_engine(source) if source else None,
+        stored_engine=_stored_engine(stored.job) if stored else None,
     )
 
 

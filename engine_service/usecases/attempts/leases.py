@@ -38,7 +38,7 @@ def watch_leases(service: Service, stopping: threading.Event) -> None:
 
 
 def recover_from_workers(service: Service, worker_ids: Collection[str]) -> None:
-    """For workers known to be dead, such as a restarted server's own, there is no lease to wait out."""
+    """Takes back at once the attempts of workers known to be dead, such as a restarted server's own."""
     _lose_attempts(service, JobRow.attempt_id.in_(select(AttemptRow.id).where(AttemptRow.worker_id.in_(worker_ids))))
 
 
@@ -54,7 +54,7 @@ def _lose_attempts(service: Service, condition: ColumnElement[bool]) -> None:
 
 
 def _time_out_impatient_sharers(service: Service, at: float) -> None:
-    """The worker enforces the longest timeout among those who share its work; the shorter ones end here."""
+    """Fails the builds whose own time is up, while the work that they share goes on for others."""
     with service.database.read() as session:
         build_ids = session.scalars(
             select(BuildRow.id)

@@ -10,10 +10,11 @@ from sqlalchemy import bindparam, select, update
 from sqlalchemy.orm import Session
 
 from engine_service.errors import ServiceError
+from engine_service.options.build_options import BuildOptions
 from engine_service.settings import limit_exceeded
 from engine_service.store.database import now
 from engine_service.store.tables import AttemptRow, JobFileRow, JobRow, LayerRow, LogRow, ModelFileRow
-from engine_service.usecases.builds.reuse import copy_result
+from engine_service.usecases.builds.reuse import copy_result, engine_file, find_stored
 from engine_service.usecases.builds.transitions import close_attempt, drop_outputs, move_job, requesters, take_back
 from engine_service.usecases.core.rows import lock_job, not_found, stored_file
 from engine_service.usecases.core.service import Service
@@ -75,7 +76,7 @@ def require_current(service: Service, key: AttemptKey) -> None:
 
 
 def _renew_lease(service: Service, session: Session, key: AttemptKey, **changes: object) -> Any:
-    """As `hold_attempt`, in one statement: each running build comes here up to twice a second."""
+    """Does what `hold_attempt` does in one statement, since each running build comes here twice a second."""
     values = {"key_id": key.attempt_id, "key_sha256": token_sha256(key.token), **changes}
     values["lease_expires_at"] = now(session) + service.settings.lease_s
     job = session.connection().execute(_UPDATE_HELD_JOB, values).one_or_none()
@@ -99,12 +100,14 @@ def append_log(service: Service, key: AttemptKey, offset: int, text: bytes) -> L
 
 
 def find_input(service: Service, key: AttemptKey, sha256: str) -> StoredFile:
-    """A worker may read the files of the build that it holds, and no others."""
+    """Finds a file of the build that the worker holds. It may read no others."""
     with service.database.read() as session:
         job = current_job(session, key)
         assert job.model is not None and job.target is not None
         files: list[ModelFileRow | JobFileRow] = [*job.model.files, *job.files]
-        files += session.scalars(select(JobFileRow).filter_by(job_id=job.source_job_id, role="engine"))
+        files += session.scalars(
+            select(JobFileRow).filter_by(sha256=sha256).join(JobRow).filter_by(cache_key=job.cache_key)
+        )
         for blob in (job.model.onnx, job.target.timing_cache, *(file.blob for file in files)):
             if blob and blob.sha256 == sha256:
                 return stored_file(blob)
@@ -145,6 +148,8 @@ def finish(service: Service, key: AttemptKey, report: AttemptReport) -> None:
         else:
             _require_whole_result(job, report, log_size_bytes)
             close_attempt(session, job, attempt, report.outcome)
+            if "checked_samples" not in report.model_fields_set:  # an older worker would check no better a second time
+                report.checked_samples = BuildOptions.model_validate(job.options).check_accuracy
             job.report = report.model_dump(mode="json")
             job.build_time_s = now(session) - attempt.started_at
             error = store_outcome(session, job, records)
@@ -154,8 +159,9 @@ def finish(service: Service, key: AttemptKey, report: AttemptReport) -> None:
 
 def _finish_check(session: Session, job: JobRow, attempt: AttemptRow, report: AttemptReport) -> None:
     """Ends a job whose worker only checked a stored engine. If that was deleted meanwhile, it is built after all."""
-    source = lock_job(session, job.source_job_id) if job.source_job_id else None
-    if source is None or report.engine is None:
+    stored = find_stored(session, job)
+    source = lock_job(session, stored.job.id) if stored else None
+    if source is None or engine_file(source).sha256 != report.reused_engine or report.engine is None:
         take_back(session, job, "released")
         return
     close_attempt(session, job, attempt, "succeeded")

@@ -51,7 +51,7 @@ def _without_effect(options: Document, target: Target) -> set[str]:
 
 
 def _layer_rules(rules: dict[str, Any]) -> object:
-    """Only the patterns' order counts. Engines in which a later pattern overruled an exact name match no request."""
+    """Returns the rules so that only the patterns' order counts, marking exact names that a pattern overruled."""
     patterns: list[tuple[str, Any]] = []
     exact = {}
     for name, setting in reversed(rules.items()):

@@ -59,7 +59,7 @@ def _adjustments(options: BuildOptions, target: Target) -> Iterator[tuple[dict[s
 
 
 def read_options(typed: BuildOptions, trtexec: str) -> tuple[BuildOptions, list[Finding]]:
-    """A path in the flags is never opened here: the client uploads the file and passes its hash as an option."""
+    """Merges typed options with trtexec's flags. It opens no path: the client uploads those files."""
     flags = parse_flags(split_command_line(trtexec))
     if flags.arguments:
         raise ServiceError(

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from engine_service.errors import Evidence, Finding, Problem, ServiceError
+from engine_service.errors import Evidence, Finding, Problem, ServiceError, first_error
 from engine_service.graph.contracts import PREFLIGHT_VERSION, Preflight, PreflightRequest
 from engine_service.options.reproduce import trtexec_line
 from engine_service.store.database import upsert
@@ -55,7 +55,7 @@ def cleared_plan(service: Service, request: BuildRequest) -> Plan:
 def blocking_problem(findings: list[Finding]) -> Problem | None:
     blockers = [finding for finding in findings if finding.severity == "error"]
     if len(blockers) < 2:
-        return next((Problem(only.code, only.message, only.hint, only.evidence) for only in blockers), None)
+        return first_error(blockers)
     shown = list(enumerate(blockers[:_MOST_BLOCKERS_SPELLED_OUT], 1))
     codes = {blocker.code for blocker in blockers}
     return Problem(

@@ -49,7 +49,7 @@ def loaded_builds() -> Select[Any]:
 
 
 def list_builds(service: Service, wanted: BuildFilter, cursor: str | None, limit: int) -> Page[Build]:
-    """Newest first."""
+    """Returns a page of the builds that match, newest first."""
     query = loaded_builds()
     if cursor:
         query = query.where(BuildRow.serial < read_cursor(cursor))
@@ -164,7 +164,7 @@ _BUILDS_CONSULTED = 5
 
 
 def queue_position(session: Session, job: JobRow) -> int:
-    """1 is next, among the work for the same target."""
+    """Returns the job's place among the queued work for its target; 1 is next."""
     is_ahead = or_(JobRow.priority > job.priority, and_(JobRow.priority == job.priority, JobRow.id < job.id))
     ahead = select(func.count()).where(JobRow.state == "queued", JobRow.target_id == job.target_id, is_ahead)
     return (session.scalar(ahead) or 0) + 1

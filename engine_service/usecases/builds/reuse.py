@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from sqlalchemy import bindparam, insert, literal, select
 from sqlalchemy.orm import Session, selectinload
 
-from engine_service.errors import Finding, Problem
+from engine_service.errors import Finding, Problem, first_error
 from engine_service.graph.accuracy.threshold import CHECK_IS_OFF, VERDICT_CODES, apply_threshold
 from engine_service.graph.contracts import EDIT_CODES, REWRITE_VERSION
 from engine_service.options.build_options import FILE_OPTIONS, BuildOptions
@@ -108,10 +108,7 @@ def judge_again(source: JobRow, job: JobRow) -> Problem | None:
         report.engine.check = report.measurement.engine_check
         verdicts += of_engine
     report.findings += [finding for finding in verdicts if finding.severity != "error"]
-    fatal = (
-        Problem(each.code, each.message, each.hint, each.evidence) for each in verdicts if each.severity == "error"
-    )
-    report.error = next(fatal, None)
+    report.error = first_error(verdicts)
     report.outcome = "failed" if report.error else "succeeded"
     job.report = report.model_dump(mode="json")
     return report.error

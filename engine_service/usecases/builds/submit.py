@@ -1,19 +1,23 @@
 """Accepts a build: from the cache, by joining identical work, or as new work."""
 
 import secrets
-from dataclasses import asdict, dataclass
+import tempfile
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
 from sqlalchemy import bindparam, func, select
 from sqlalchemy.orm import Session
 
 from engine_service.errors import ServiceError
-from engine_service.options.build_options import FILE_OPTIONS
+from engine_service.files import write_pieces
+from engine_service.options.build_options import FILE_OPTIONS, validate_options
 from engine_service.settings import limit_exceeded
 from engine_service.store.database import now
 from engine_service.store.tables import BuildRow, JobFileRow, JobRow, LabelRow, ModelRow, TokenRow
 from engine_service.usecases.builds.cache_key import cache_key, digest, graph_id
 from engine_service.usecases.builds.pins import read_pins
-from engine_service.usecases.builds.plan import Plan
+from engine_service.usecases.builds.plan import Plan, route_request
 from engine_service.usecases.builds.preflight import cleared_plan
 from engine_service.usecases.builds.read import get_build
 from engine_service.usecases.builds.reuse import copy_result, find_stored, judge_again
@@ -21,8 +25,9 @@ from engine_service.usecases.builds.transitions import change_state, follow_requ
 from engine_service.usecases.core import metrics
 from engine_service.usecases.core.rows import find_build, lock_job
 from engine_service.usecases.core.service import Service
-from engine_service.usecases.models.files import hold_file
+from engine_service.usecases.models.files import hold_file, upload_file
 from engine_service.usecases.models.read import find_model
+from engine_service.usecases.models.write import add_model_files, upload_model
 from engine_service.wire.builds import Build
 from engine_service.wire.names import ACTIVE_STATES
 from engine_service.wire.requests import BuildRequest
@@ -175,3 +180,33 @@ def _add_job(session: Session, job: JobRow, plan: Plan) -> JobRow:
     ]
     session.add(job)
     return job
+
+
+@dataclass
+class Uploads:
+    model: Iterable[bytes]
+    external_data: dict[str, Iterable[bytes]] = field(default_factory=dict)
+    option_files: dict[str, Iterable[bytes]] = field(default_factory=dict)
+
+
+def upload_and_submit(service: Service, request: BuildRequest, uploads: Uploads, requester: Requester) -> Build:
+    """Stores nothing if the options or the target are refused.
+
+    After a later refusal the files stay for their grace period, as any upload does: another request may have them too.
+    """
+    route_request(service, _with_files(request, dict.fromkeys(uploads.option_files, "0" * 64)))
+
+    def store(files: dict[str, Iterable[bytes]]) -> dict[str, str]:
+        return {name: upload_file(service, content).sha256 for name, content in files.items()}
+
+    with tempfile.TemporaryDirectory(dir=service.scratch_dir) as folder:
+        write_pieces(path := Path(folder, "upload"), uploads.model)
+        model = upload_model(service, path, request.name)
+    if uploads.external_data:
+        model = add_model_files(service, model.id, store(uploads.external_data), request.name)
+    request = _with_files(request, store(uploads.option_files))
+    return submit_build(service, request.model_copy(update={"model": model.id}), requester)
+
+
+def _with_files(request: BuildRequest, sha256_by_option: dict[str, str]) -> BuildRequest:
+    return request.model_copy(update={"options": validate_options(request.options.as_given() | sha256_by_option)})

@@ -21,7 +21,7 @@ MAX_ATTEMPTS = 3
 
 
 def requesters(session: Session, job: JobRow) -> list[BuildRow]:
-    """The builds that still wait for this job."""
+    """Returns the builds that still wait for this job."""
     session.flush()
     return list(session.scalars(select(BuildRow).where(BuildRow.job_id == job.id, BuildRow.state.in_(ACTIVE_STATES))))
 
@@ -55,7 +55,7 @@ def drop_outputs(session: Session, job: JobRow, roles: tuple[str, ...]) -> None:
 
 
 def follow_requesters(session: Session, job: JobRow) -> None:
-    """Shared work takes its most urgent priority and most patient timeout, and stops with its last requester."""
+    """Gives shared work its most urgent priority and longest timeout, or stops it if nobody waits."""
     if waiting := requesters(session, job):
         job.priority = max(build.priority for build in waiting)
         job.timeout_s = max(build.timeout_s or 0 for build in waiting)

@@ -42,7 +42,7 @@ def set_pinned(service: Service, build_id: str, *, pinned: bool) -> Build:
 
 
 def remove_build(session: Session, build: BuildRow) -> None:
-    """The engine, logs and layers go with the last build that refers to them."""
+    """Removes a build, and its engine, logs and layers if no other build refers to them."""
     job = build.job
     session.delete(build)
     session.flush()

@@ -38,7 +38,7 @@ def find_target(session: Session, target_id: str, *, lock: bool = False) -> Targ
 
 
 def lock_build(session: Session, build_id: str) -> BuildRow:
-    """A job's row guards its builds too, so the build is read again once the job is locked."""
+    """Locks the build's job, which guards its builds too, and returns the build as it then is."""
     lock_job(session, find_build(session, build_id).job_id)
     return find_build(session, build_id)
 

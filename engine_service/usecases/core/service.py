@@ -42,7 +42,7 @@ class Service:
 
     @contextmanager
     def transaction(self) -> Iterator[Session]:
-        """A write that, once committed, wakes those who wait on builds and frees the blobs that it released."""
+        """Opens a write that, once committed, wakes those who wait on builds and frees the blobs that it released."""
         with self.database.write() as session:
             yield session
             released = session.info.get(_RELEASED_BLOBS, ())

@@ -33,7 +33,7 @@ def _tar(members: list[_Member], modified_at: float) -> Iterator[bytes]:
 
 
 def layer_info(service: Service, build_id: str) -> bytes:
-    """The engine inspector's JSON where it ran; otherwise the log's layers in that format."""
+    """Returns the engine inspector's JSON where it ran, and otherwise the log's layers in that format."""
     if inspected := get_build(service, build_id).files.get("layer-info"):
         return b"".join(service.blobs.read(inspected.sha256))
     return json.dumps(as_layer_info(partial(list_layers, service, build_id, LayerFilter()))).encode()
@@ -50,7 +50,7 @@ def triton_repository(service: Service, build_id: str) -> Iterator[bytes]:
 
 
 def bundle(service: Service, build_id: str) -> Iterator[bytes]:
-    """An imported or failed build's has no engine or manifest."""
+    """Yields a tar archive of the build, its layers and log, and any engine with its manifest."""
     build, log = get_build(service, build_id), find_log(service, build_id)
     members = [
         _small("build.json", build.model_dump_json(indent=1).encode()),

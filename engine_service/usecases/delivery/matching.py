@@ -15,7 +15,7 @@ _MOST_REASONS = 10
 
 
 def find_engine(service: Service, name: str, labels: list[str], machine: Machine, target_id: str | None) -> Match:
-    """What `machine` states overrules what the target says."""
+    """Finds the newest engine of that name that the machine loads. `machine` overrules what the target says."""
     if target_id:
         with service.database.read() as session:
             target = Target.model_validate(find_target(session, target_id).spec)

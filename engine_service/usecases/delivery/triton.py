@@ -55,7 +55,7 @@ def _tensors(kind: str, tensors: list[EngineTensor], formats: list[IOFormat]) ->
 
 
 def triton_config(manifest: Manifest) -> str:
-    """With `max_batch_size: 0` the batch axis is an ordinary one, which is right for any engine."""
+    """Returns config.pbtxt. With `max_batch_size: 0` the batch axis is an ordinary one, which suits any engine."""
     _require_loadable(manifest)
     options = manifest.options
     instance = ["kind: KIND_GPU", *(f'profile: "{index}"' for index in range(len(options.profiles)))]

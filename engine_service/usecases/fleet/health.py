@@ -24,7 +24,7 @@ def readiness(service: Service) -> dict[str, str]:
 
 
 class _FleetState(Collector):
-    """Read from the database, so every replica gives the same."""
+    """Gauges that are read from the database, so that every replica gives the same."""
 
     def __init__(self, service: Service) -> None:
         self._service = service

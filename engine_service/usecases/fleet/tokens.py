@@ -39,7 +39,7 @@ def create_token(service: Service, request: TokenRequest) -> NewToken:
 
 
 def register_given_tokens(service: Service) -> None:
-    """Those in the settings. One that was revoked stays revoked."""
+    """Stores the tokens that the settings give. One that was revoked stays revoked."""
     for role in ("admin", "worker"):
         if not (token := getattr(service.settings, f"{role}_token").strip()):
             continue

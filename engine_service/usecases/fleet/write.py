@@ -15,7 +15,7 @@ _LAST_SEEN_RESOLUTION_S = 5
 
 
 def announce_worker(service: Service, worker_id: str, announcement: Announcement) -> Welcome:
-    """Workers repeat this, which is how they stay online. With no targets, it is a worker's goodbye."""
+    """Records a worker as online with its targets. With none, it is the worker's goodbye."""
     with service.database.write() as session:
         at = now(session)
         for target in sorted(announcement.targets, key=lambda target: target.id):
@@ -28,7 +28,7 @@ def announce_worker(service: Service, worker_id: str, announcement: Announcement
 
 
 def _record_target(session: Session, target: Target, at: float) -> None:
-    """All its workers share the row, so it is not locked merely to move the time by a moment."""
+    """Stores the target, without locking its shared row merely to move the time by a moment."""
     spec, row = target.model_dump(mode="json"), session.get(TargetRow, target.id)
     if row is None or row.retired or row.spec != spec or at - row.last_seen_at > _LAST_SEEN_RESOLUTION_S:
         known = {"spec": spec, "last_seen_at": at, "retired": False}
@@ -37,7 +37,7 @@ def _record_target(session: Session, target: Target, at: float) -> None:
 
 
 def retire_target(service: Service, target_id: str) -> None:
-    """New builds no longer consider it, until a worker announces it again. Its history stays."""
+    """Keeps new builds from an offline target until a worker announces it again. Its history stays."""
     with service.database.write() as session:
         target = find_target(session, target_id)
         if online_workers_by_target(service, session)[target_id]:

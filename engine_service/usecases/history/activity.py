@@ -21,7 +21,7 @@ class Period:
 
 
 def recent_activity(service: Service, now_s: float, period_s: int, count: int) -> list[Period]:
-    """Oldest first, ending with the period that holds `now_s`. Imported logs were not built here, and do not count."""
+    """Returns the periods up to the one that holds `now_s`, oldest first. Imported logs do not count."""
     start_s = (now_s // period_s - count + 1) * period_s
     time_s = func.coalesce(JobRow.build_time_s, 0)
     is_own_work = ~BuildRow.cached & ~BuildRow.shared

@@ -1,4 +1,4 @@
-"""Searches tactics across all builds."""
+"""Searches tactics across all builds, and follows one layer's over time."""
 
 import heapq
 from collections import defaultdict
@@ -9,13 +9,16 @@ from sqlalchemy import ColumnElement, Select, and_, exists, func, literal_column
 from sqlalchemy.orm import Mapped, Session, aliased
 
 from engine_service.errors import ServiceError
-from engine_service.store.tables import BuildRow, JobRow, KernelRow, TacticUseRow
+from engine_service.findings.difference import changed_settings
+from engine_service.store.tables import BuildRow, JobRow, KernelRow, LayerRow, TacticUseRow
 from engine_service.usecases.builds.read import build_views, loaded_builds
 from engine_service.usecases.core.rows import find_build, read_cursor
 from engine_service.usecases.core.service import Service
+from engine_service.usecases.history.comparison import build_settings
+from engine_service.usecases.logs.read import get_run
 from engine_service.wire.builds import Build
 from engine_service.wire.common import Page
-from engine_service.wire.tactics import MissedTactic, TacticHit, TacticQuery
+from engine_service.wire.tactics import LayerChoice, LayerHistory, MissedTactic, TacticHit, TacticQuery
 
 _MEMORY_SKIPS = ("workspace", "device-memory")
 # Written out, since a partial index serves no query that has a parameter in this place.
@@ -49,7 +52,7 @@ def job_conditions(query: TacticQuery, job_id: Mapped[int]) -> Iterator[ColumnEl
 
 
 def search_tactics(service: Service, query: TacticQuery, cursor: str | None, limit: int) -> Page[TacticHit]:
-    """Newest first; one hit for each layer of each engine."""
+    """Returns one hit for each matching layer of each engine, newest first."""
     conditions = list(job_conditions(query, TacticUseRow.job_id))
     if query.id:
         conditions.append(TacticUseRow.tactic_id == _canonical_id(query.id))
@@ -74,7 +77,7 @@ def search_tactics(service: Service, query: TacticQuery, cursor: str | None, lim
 
 
 def _narrowed_to_kernels(session: Session, found: Select[Any], text: str, count: int) -> Select[Any]:
-    """Good for the newest `count` uses only, and so its cost does not grow with the history.
+    """Narrows a search to the newest `count` uses of matching kernels, at a cost that history does not raise.
 
     Those belong to the `count` kernels used last, and none is older than the `count`-th use of any one kernel.
     """
@@ -94,7 +97,7 @@ def _narrowed_to_kernels(session: Session, found: Select[Any], text: str, count:
 
 
 def builds_by_job(service: Service, session: Session, job_ids: set[int]) -> dict[int, tuple[Build, list[str]]]:
-    """Each job's first build, and the ids of all."""
+    """Returns each job's first build, and the ids of all."""
     ids: dict[int, list[str]] = defaultdict(list)
     sharing = select(BuildRow.job_id, BuildRow.id).join(BuildRow.job).where(JobRow.id.in_(job_ids), _HAS_ITS_RESULT)
     for job_id, build_id in session.execute(sharing.order_by(BuildRow.serial)):
@@ -128,7 +131,7 @@ def _hits(service: Service, session: Session, uses: Sequence[TacticUseRow]) -> l
 
 
 def missed_tactics(service: Service, build_id: str, limit: int) -> Page[MissedTactic]:
-    """Those that this build skipped for lack of memory, and that another engine uses."""
+    """Returns the tactics that this build skipped for lack of memory, and that another engine uses."""
     skipped, won = aliased(TacticUseRow), TacticUseRow
     # Small ids recur among unrelated kernels, so the kernel or the layer must agree too.
     same = and_(
@@ -150,3 +153,52 @@ def missed_tactics(service: Service, build_id: str, limit: int) -> Page[MissedTa
         here = _hits(service, session, [row[0] for row in rows])
         elsewhere = _hits(service, session, [session.get_one(TacticUseRow, row[1]) for row in rows])
     return Page(items=[MissedTactic(skipped=one, won=other) for one, other in zip(here, elsewhere, strict=True)])
+
+
+_LONGEST_HISTORY = 500
+
+
+def read_layer_history(service: Service, query: TacticQuery) -> LayerHistory:
+    """Returns the tactics of a layer, given by its whole name or by an ONNX node in it, over time."""
+    if not query.layer:
+        raise ServiceError("invalid-request", "A history needs a layer.", "Give a layer's name, or an ONNX node's.")
+    mentions = (
+        select(LayerRow)
+        .join(JobRow)
+        .where(LayerRow.name.contains(query.layer, autoescape=True), *job_conditions(query, LayerRow.job_id))
+    )
+    with service.database.read() as session:
+        by_job: dict[int, LayerRow] = {}
+        for row in session.scalars(
+            mentions.order_by(LayerRow.job_id.desc(), LayerRow.position).execution_options(yield_per=500)
+        ):
+            if row.name == query.layer or (
+                query.layer in row.document["onnx_nodes"] and row.type not in ("Reformat", "NoOp")
+            ):
+                by_job.setdefault(row.job_id, row)
+            if len(by_job) == _LONGEST_HISTORY:
+                break
+        builds = builds_by_job(service, session, set(by_job))
+    items, previous = [], None
+    for job_id, row in reversed(by_job.items()):
+        build, tactic = (
+            builds[job_id][0],
+            (row.tactic_id, row.tactic_name if row.tactic_id is None else None, row.precision),
+        )
+        changed = previous is not None and tactic != previous[1]
+        settings: list[dict[str, str]] = (
+            [build_settings(each, get_run(service, each.id)) for each in (previous[0], build)]
+            if previous and changed
+            else [{}, {}]
+        )
+        figures = {
+            name: row.document[name] for name in ("tactic_id", "tactic_name", "precision", "time_ms", "margin_percent")
+        }
+        origin = {"build": build.id, "name": build.name, "built_for": build.built_for, "created_at": build.created_at}
+        items.append(
+            LayerChoice(
+                layer=row.name, changed=changed, what_else_changed=changed_settings(*settings), **origin | figures
+            )
+        )
+        previous = build, tactic
+    return LayerHistory(items=items, first_change=next((item.build for item in items if item.changed), None))

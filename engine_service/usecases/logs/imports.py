@@ -51,7 +51,7 @@ def import_log(service: Service, original_path: Path, name: str, labels: dict[st
 
 
 def _store_runs(service: Service, records: Iterator[Record], job_ids: list[int]) -> None:
-    """A transaction for each record, so that a large import never keeps workers' heartbeats waiting."""
+    """Stores each record in a transaction of its own, so that a large import never holds up heartbeats."""
     for record in records:
         with service.database.write() as session:
             if "run" in record:
@@ -125,7 +125,7 @@ def _reparse_own(service: Service, job_id: int, log_id: int, *, succeeded: bool)
 
 
 def _reparse_import(service: Service, log_id: int) -> None:
-    """Runs are matched by position. A run that only the newer parser finds is added; a deleted one stays deleted."""
+    """Replaces an import's runs by position. A newly found run is added, and a deleted one stays deleted."""
     with service.database.read() as session:
         original_sha256 = session.get_one(LogRow, log_id).original_sha256
     with tempfile.TemporaryDirectory(dir=service.scratch_dir) as folder:

@@ -24,7 +24,7 @@ def _job_with_result(session: Session, build_id: str) -> JobRow | None:
 
 
 def get_run(service: Service, build_id: str) -> Run:
-    """Without its layers and candidates, which are paged."""
+    """Returns what the build's log says, without its layers and candidates, which are paged."""
     with service.database.read() as session:
         job = _job_with_result(session, build_id)
         return _RUN.validate_python(job.run) if job and job.run else Run()
@@ -76,7 +76,7 @@ class LogPlace:
 
 
 def find_log(service: Service, build_id: str, attempt_number: int | None = None) -> LogPlace:
-    """The latest attempt's, unless one is named."""
+    """Finds the log of the given attempt, or of the latest."""
     with service.database.read() as session:
         build = find_build(session, build_id)
         job, log_id = build.job, build.job.log_id

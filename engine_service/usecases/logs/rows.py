@@ -19,7 +19,7 @@ Row = tuple[int, int, str]
 
 
 def cut_blocks(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """Blocks that end with a line where they can. Only the last one changes when the log grows."""
+    """Cuts text into blocks that end with a line where they can. Only the last changes when the log grows."""
     pending = b""
     for piece in pieces:
         pending += piece
@@ -39,7 +39,7 @@ def _end_within_line(text: bytes) -> int:
 
 
 def block_text(block: bytes) -> str:
-    """Without colour codes, since the parser's columns do not count them."""
+    """Decodes a block without its colour codes, which the parser's columns do not count."""
     text = block.decode(errors="replace")
     return _COLOUR.sub("", text) if "\x1b" in text or "\u241b" in text or "#033" in text else text
 
@@ -61,7 +61,7 @@ def split_rows(text: str, first_line: int, first_column: int) -> list[Row]:
 
 
 def level_of(text: str) -> str:
-    """V, I, W or E. Text that does not say counts as I."""
+    """Returns a row's level: V, I, W or E. Text that does not say counts as I."""
     if match := _USUAL_LEVEL(text):
         return match[1]
     if text.startswith(_LAST_WORDS):

@@ -105,7 +105,7 @@ class _Index:
 
 @lru_cache(maxsize=_INDEXES_KEPT)
 def _index_of(logs: LogStore, log_id: int, _build_id: str) -> _Index:
-    """The build's id is in the key because SQLite gives a deleted log's id to the next one."""
+    """Returns the log's index. The build's id is in the key, since SQLite reuses a deleted log's id."""
     return _Index(logs, log_id)
 
 
@@ -150,7 +150,7 @@ def _rows(index: _Index, masks: list[bytes], skip: int, count: int) -> list[tupl
 
 
 def _position(index: _Index, masks: list[bytes], place: tuple[int, int]) -> int:
-    """Of the last shown row that starts at or before the place."""
+    """Returns the position of the last shown row that starts at or before the place."""
     reached = [block for block in index.blocks if (block.line, block.column) <= place]
     if not reached:
         return 0

@@ -66,7 +66,7 @@ def read_own_log(service: Service, job_id: int, log_id: int, *, succeeded: bool)
 
 
 def store_record(session: Session, job: JobRow, record: Record) -> None:
-    """A `run` record clears away what an earlier reading stored."""
+    """Stores one record of a parsed log. A `run` record first clears what an earlier reading stored."""
     if "layers" in record:
         rows = [
             {"job_id": job.id, "position": layer["index"], "document": layer}
@@ -96,7 +96,7 @@ def store_record(session: Session, job: JobRow, record: Record) -> None:
 
 
 def store_outcome(session: Session, job: JobRow, records: Iterable[Record]) -> Problem | None:
-    """For a job whose `report` is set. Returns the build's error, if it failed."""
+    """Stores what the log says about a job whose `report` is set, and returns the build's error, if any."""
     report = AttemptReport.model_validate(job.report)
     for record in records:
         for layer in record.get("layers", ()):

@@ -24,7 +24,7 @@ def get_file(service: Service, sha256: str) -> StoredFile:
 
 
 def hold_file(session: Session, sha256: str) -> StoredFile:
-    """Also restarts the file's grace period, since whoever asks is about to use it."""
+    """Finds a stored file and restarts its grace period, since whoever asks is about to use it."""
     touch = update(BlobRow).filter_by(sha256=sha256, damaged=False).values(touched_at=now(session))
     size_bytes = session.scalar(touch.returning(BlobRow.size_bytes))
     if size_bytes is None:

@@ -22,7 +22,7 @@ _MODEL_WITH_BLOBS = (
 
 
 def find_model(session: Session, model_id: str) -> ModelRow:
-    """A damaged model counts as absent, so that clients upload it again, which mends it."""
+    """Finds a model. A damaged one counts as absent, so that clients upload it again, which mends it."""
     model = session.scalars(_MODEL_WITH_BLOBS, {"id": model_id}).unique().one_or_none()
     if model is None or any(blob.damaged for blob in (model.onnx, model.outline, *(file.blob for file in model.files))):
         raise not_found("model", model_id, "Upload it with POST /api/v1/models, and use the id that it answers with.")
@@ -30,7 +30,7 @@ def find_model(session: Session, model_id: str) -> ModelRow:
 
 
 def get_model(service: Service, model_id: str) -> Model:
-    """Also restarts its grace period, since a client that finds it here will skip the upload and build it."""
+    """Returns the model and restarts its grace period, since a client that finds it will skip the upload."""
     with service.database.read() as session:
         row, at = find_model(session, model_id), now(session)
         model = model_view(row)

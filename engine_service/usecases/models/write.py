@@ -66,7 +66,7 @@ def _store_onnx(service: Service, path: Path, sha256: str, name: str | None) -> 
 
 
 def _insert(session: Session, model_id: str, name: str, content: Document) -> ModelRow:
-    """A model that is there already keeps its `graph_sha256`, from which its jobs' keys were made."""
+    """Stores or renews a model. One that exists keeps its `graph_sha256`, from which its jobs' keys were made."""
     at = now(session)
     row = upsert(session, ModelRow).values(id=model_id, name=name, created_at=at, touched_at=at, **content)
     renewed = {name: row.excluded[name] for name in ("name", "touched_at", *content) if name != "graph_sha256"}
@@ -127,7 +127,7 @@ def discard_copies_of_removed_models(service: Service) -> None:
 
 
 def remove_unused_models(session: Session, *conditions: ColumnElement[bool]) -> None:
-    """Uses are counted after the lock is had, since a submission holds it while it adds one."""
+    """Removes the matching models that no job uses, counting under the lock that a submission holds."""
     for model in session.scalars(select(ModelRow).where(*conditions).with_for_update()).all():
         if not _is_used(session, model):
             _remove(session, model)

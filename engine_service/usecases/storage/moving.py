@@ -14,7 +14,7 @@ from engine_service.store import tables
 from engine_service.store.checked_reads import BLOB_RECORDS, BadChunk, BlobRecord, is_sound, read_checked
 from engine_service.store.chunk_stores import ChunkStore
 from engine_service.store.database import Database
-from engine_service.store.marker import holds_listed_blobs, wrong_store
+from engine_service.store.marker import holds_listed_blobs, is_same_store, wrong_store
 from engine_service.store.opening import no_installation, open_chunks, open_database_read_only
 from engine_service.store.schema import migrate, stored_revision
 from engine_service.usecases.core.service import Service
@@ -47,7 +47,7 @@ def move_installation(source: Settings, destination: Settings) -> Moved:
             raise wrong_store("It holds none of them.")
         copy = stack.enter_context(closing(Service(destination)))
         copy.blobs.marker.require_at_start()
-        is_one_store = copy.blobs.marker.is_in(chunks)
+        is_one_store = is_same_store(copy.blobs.chunks, chunks)
         blobs = _list_blobs(records)
         lost = [blob for blob in blobs if not _copy_blob(blob, chunks, None if is_one_store else copy.blobs.chunks)]
         if unexpected := [blob.sha256 for blob in lost if not blob.damaged]:

@@ -11,6 +11,8 @@ from sqlalchemy import select
 
 from engine_service.errors import ServiceError, did_you_mean
 from engine_service.options.build_options import BuildOptions
+from engine_service.options.command_line import split_command_line
+from engine_service.options.trtexec import parse_flags
 from engine_service.settings import limit_exceeded
 from engine_service.store.database import now, upsert
 from engine_service.store.tables import BuildRow, Document, JobRow, SweepRow
@@ -45,6 +47,11 @@ def start_sweep(service: Service, request: SweepRequest, requester: Requester) -
                 else f"{axis} is no option.{did_you_mean(axis, _AXES)}"
             )
             raise ServiceError("invalid-options", message, 'Write the matrix as {"precision": ["fp32", "fp16"]}.')
+    from_flags = parse_flags(split_command_line(request.trtexec)).options
+    for axis in (axis for axis, values in request.matrix.items() if any(value in (None, [], {}) for value in values)):
+        if from_flags.keys() & {axis, f"{axis}_bytes", axis.replace("shapes", "profiles")}:
+            message = f"The matrix leaves {axis} unset in some builds, and the trtexec flags set it in all."
+            raise ServiceError("invalid-options", message, "Give that option in one place only.")
     _require_within_cap(service, math.prod(map(len, request.matrix.values())))
     base = {name: value for name, value in request.as_given().items() if name not in ("matrix", "preview")}
     base["name"] = request.name or get_model(service, request.model).name
@@ -65,7 +72,7 @@ def _varied(base: Document, values: dict[str, Any]) -> Document:
 
 
 def rebuild_model(service: Service, model_id: str, request: RebuildRequest, requester: Requester) -> Sweep:
-    """One build for each set of options and name that has an engine, with the labels of its latest build."""
+    """Starts a sweep with one build for each name and set of options that has an engine, with its latest labels."""
     model, cells = get_model(service, model_id), {}
     earlier = loaded_builds().where(BuildRow.state == "succeeded", BuildRow.job.has(JobRow.model_id == model_id))
     if request.name:
@@ -77,7 +84,7 @@ def rebuild_model(service: Service, model_id: str, request: RebuildRequest, requ
             options = {
                 name: value for name, value in (build.job.options or {}).items() if name not in _NOT_CARRIED_OVER
             }
-            labels = {label.key: label.value for label in build.labels}
+            labels = {label.key: label.value for label in build.labels if label.key != SWEEP_LABEL}
             again = {"model": model_id, "options": options, "name": build.name, "labels": labels}
             cells[build.name, repr(sorted(options.items()))] = {
                 "values": {

@@ -52,15 +52,19 @@ def said(result):
 
 def builder_accepts(folder, body, **options):
     request = {
-        "task": "build",
         "target": RTX.model_dump(),
         "options": validate_options(options).non_defaults(),
         "model_path": str(model_file(folder, body)),
         "work_dir": str(folder),
         "phase_path": str(folder / "phase"),
+        "plugin_paths": {},
+        "input_paths": {},
+        "batches": [],
+        "fp32_nodes": [],
+        "pins": [],
     }
     request_path, answer_path = folder / "request", folder / "answer"
-    request_path.write_text(json.dumps(request))
+    request_path.write_text(json.dumps({"task": "Build", "fields": request}))
     command = [sys.executable, f"{workers.builder.__path__[0]}/run.py", request_path, answer_path]
     status = subprocess.run(command, capture_output=True, check=False).returncode
     assert status <= 0, "the builder's child failed for a reason of its own"

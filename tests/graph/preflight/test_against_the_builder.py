@@ -9,6 +9,8 @@ from engine_service.graph.preflight.operators import NO_IMPORTER, NON_STANDARD_I
 from tests.graph.preflight.asking import builder_accepts, check, codes, said
 from tests.models import CRASHES
 
+pytestmark = pytest.mark.slow
+
 SQUARE = "(float[2,2] x) => (float[] y)"
 IMAGE = "(float[1,1,4,4] x) => (float[] y)"
 PAIR = "(float[N,2] a, float[N,2] b) => (float[] y) { y = Add(a, b) }"

@@ -1,6 +1,7 @@
 """Never build twice."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import onnx
@@ -10,7 +11,8 @@ from sqlalchemy import select
 from engine_service.client import Client
 from engine_service.store.tables import JobRow
 from tests import models
-from tests.servers import eventually, refusal
+from tests.backends import LoadBalancer
+from tests.servers import RemoteWorker, eventually, refusal
 
 
 def test_the_same_request_comes_from_the_cache_with_its_own_record(server, client, tmp_path):
@@ -161,8 +163,8 @@ def test_a_new_version_of_the_rewrites_costs_only_the_rewritten_engines(server, 
     assert [build.cached for build in again] == [True, False]
 
 
-def test_requests_for_one_engine_that_arrive_together_run_the_builder_once(start_server, tmp_path):
-    client = start_server(workers=2).client
+def test_requests_for_one_engine_that_arrive_together_run_the_builder_once(start_server, postgres, tmp_path):
+    client = start_server(workers=3, database_url=postgres.new_database()).client
     model = client.upload_model(models.small(tmp_path))
     sweep = client.wait_for_sweep(client.sweep(model, {"min_cosine": [0.5, 0.6, 1]}, trtexec="--fp16").id)
     assert [cell.build.cached for cell in sweep.items] == [False, True, True]
@@ -178,3 +180,23 @@ def test_a_repeated_submission_gets_the_first_build(server, client, tmp_path):
     refusal(
         server.http.post("/builds", json=request | {"trtexec": "--fp16"}, headers=key), 422, "idempotency-key-reused"
     )
+
+
+def test_a_check_whose_stored_engine_is_deleted_meanwhile_never_gets_another(start_server, tmp_path):
+    server = start_server(workers="0", token="a" * 32, admin_token="a" * 32, worker_token="w" * 32)
+    client = server.client
+    np.save(samples := tmp_path / "samples.npy", np.ones((2, 8), "f"))
+    cats, dogs = (client.upload_model(models.save(models.tiny(scale), tmp_path, f"{scale}.onnx")) for scale in (1, 2))
+    with server.remote_worker("w" * 32):
+        client.wait(client.submit(dogs).id)
+    checking, source = client.submit(cats, {"samples": samples}), client.submit(cats, priority=1)
+    with closing(LoadBalancer([server.port])) as balancer:
+        hold = balancer.hold(b'"reused_engine"')
+        with RemoteWorker(tmp_path / "worker", url=balancer.url, token="w" * 32):
+            eventually(hold.reached.is_set)
+            engine = client.get(source.id).engine
+            client.delete(source.id)
+            assert client.submit(dogs, {"min_cosine": 0.5}).cached  # under SQLite, its job takes the freed id
+            hold.released.set()
+            checked = client.wait(checking.id)
+    assert ([each.outcome for each in checked.attempts], checked.engine) == (["released", "succeeded"], engine)

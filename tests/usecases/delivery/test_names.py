@@ -74,3 +74,10 @@ def test_labels_are_matched_by_value_in_every_form(client, tmp_path, names):
 
 def test_names_in_other_scripts_and_long_ones_do_not_share_a_file():
     assert len({file_stem(name) for name in ("кошки", "собаки", "猫-v1", "狗-v1", "x" * 90 + "1", "x" * 90 + "2")}) == 6
+
+
+def test_a_repeated_rebuild_gets_the_first_sweep(server, client, tmp_path):
+    build = client.build(models.small(tmp_path))
+    request = {"json": {"target": build.target.id}, "headers": {"Idempotency-Key": build.id}}
+    first, second = (server.http.post(f"/models/{build.model.id}/rebuild", **request).json() for _ in range(2))
+    assert first["id"] == second["id"] and len(list(client.builds(model=build.model.id))) == 2

@@ -90,7 +90,7 @@ def test_fp32_against_fp16_lines_up_the_convolutions(server, client):
     assert statuses == [1, 2]
 
 
-@pytest.mark.skipif(not A6000.exists(), reason="the logs in ../shared are not here")
+@pytest.mark.skipif(not A6000.exists(), reason="../shared is not here")
 def test_kernels_of_a_real_log_are_found(server, client):
     (build,) = client.import_log(A6000)
     found = json.loads(server.cli("tactics", "--kernel", "ampere_h1688cudnn", "--json").stdout)["items"]
