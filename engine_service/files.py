@@ -19,8 +19,12 @@ def read_pieces(path: Path) -> Iterator[bytes]:
 
 
 def file_sha256(path: Path) -> str:
+    return sha256_of(read_pieces(path))
+
+
+def sha256_of(pieces: Iterable[bytes]) -> str:
     digest = hashlib.sha256()
-    for piece in read_pieces(path):
+    for piece in pieces:
         digest.update(piece)
     return digest.hexdigest()
 

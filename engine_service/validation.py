@@ -15,6 +15,7 @@ _MOST_ERRORS = 20
 _MOST_VALUES = 50_000
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
+_DIGITS = re.compile(r"\s*-?\d{1,19}\s*", re.ASCII)
 
 
 def invalid_input(code: str, errors: Sequence[Mapping[str, Any]], known_names: Iterable[str] = ()) -> ServiceError:
@@ -64,9 +65,6 @@ def validated(model: type[Parsed], given: Mapping[str, Any], code: str = "invali
         return model.model_validate(dict(given))
     except ValidationError as error:
         raise invalid_input(code, error.errors(), model.model_fields) from error
-
-
-_DIGITS = re.compile(r"\s*-?\d{1,19}\s*", re.ASCII)
 
 
 def _as_integer(value: Any) -> Any:

@@ -176,7 +176,7 @@ def _agreeing(layer: Layer, contests: list[Contest], known: dict[str, str]) -> l
 def _reformat_contests(
     layer: Layer, reformats: dict[tuple[str, str | None], list[Contest]], known: dict[str, str]
 ) -> list[Contest]:
-    """Reformats are timed before they have a name, so they are found by their formats."""
+    """Finds a reformat's contests by their formats, since it is timed before it has a name."""
     if layer.type != "Reformat" or len(layer.inputs) != 1 or len(layer.outputs) != 1:
         return []
     source, target = layer.inputs[0].name, layer.outputs[0].name

@@ -43,7 +43,7 @@ def read_option(state: RunState, message: Message) -> bool:
 
 
 def read_joined_options(state: RunState, text: str) -> None:
-    """Polygraphy's table where line breaks were lost, and only the indentation parts its rows."""
+    """Reads Polygraphy's table where line breaks were lost, and only the indentation parts its rows."""
     for row in re.split(r"(?<=\S) {2,}(?=[A-Z])", text):
         if match := _POLYGRAPHY_OPTION.match(row):
             _set_option(state, match[1], match[2])

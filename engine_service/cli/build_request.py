@@ -79,21 +79,11 @@ def takes_request(command: Callable[..., Any]) -> Callable[..., Any]:
     @click.option("--gpu", help="Part of the name of the GPU to build for.")
     @click.option("--trt-version", help="The builder's version, or its leading parts.")
     @wraps(command)
-    def with_request(
-        *connection: Any,
-        words: tuple[str, ...],
-        pasted: str,
-        options_file: Path | None,
-        target: str | None,
-        gpu: str | None,
-        trt_version: str | None,
-        **arguments: Any,
-    ) -> Any:
-        request = Request.read(words, pasted, options_file)
-        requirements = {"builder": target, "gpu": gpu, "version": trt_version}
-        request.target = (
-            {name: value for name, value in requirements.items() if value} if gpu or trt_version else target
-        )
+    def with_request(*connection: Any, **arguments: Any) -> Any:
+        request = Request.read(*map(arguments.pop, ("words", "pasted", "options_file")))
+        target, gpu, version = map(arguments.pop, ("target", "gpu", "trt_version"))
+        requirements = {"builder": target, "gpu": gpu, "version": version}
+        request.target = {name: value for name, value in requirements.items() if value} if gpu or version else target
         return command(*connection, request=request, **arguments)
 
     return with_request

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from engine_service.client import Client
     from engine_service.client.documents import DocumentClient
 
-url_option = click.option("--url", envvar="ENGINE_SERVICE_URL", help="The server. Default: the one on the data folder.")
 token_option = click.option("--token", envvar="ENGINE_SERVICE_TOKEN", help="Better set as ENGINE_SERVICE_TOKEN.")
 
 
@@ -62,7 +61,7 @@ def connected(command: Callable[..., Any]) -> Callable[..., Any]:
     """Adds the flags that say where the server is, and `--json`; the command takes a `Connection` first."""
 
     @json_option
-    @url_option
+    @click.option("--url", envvar="ENGINE_SERVICE_URL", help="The server. Default: the one on the data folder.")
     @token_option
     @setting_flags(Settings, only=["data_dir"])
     @wraps(command)

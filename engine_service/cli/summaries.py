@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from engine_service.cli.output import describe_problem, print_table, say
+from engine_service.cli.output import describe_problem, print_listing, say
 from engine_service.errors import Problem
 from engine_service.options.sizes import format_size
 from engine_service.wire.names import ACTIVE_STATES
@@ -50,8 +50,9 @@ def print_findings(findings: Iterable[dict[str, Any]]) -> None:
         say(describe_problem(finding["severity"].capitalize(), Problem.from_json(finding)))
 
 
-def print_build_table(builds: list["Build"]) -> None:
-    print_table(["ID", "STATE", "NAME", "PRECISION", "BUILT FOR", "TIME", "SIZE", "CREATED"], map(_row, builds))
+def print_builds(document: object, builds: Iterable["Build"], *, as_json: bool) -> None:
+    headers = ["ID", "STATE", "NAME", "PRECISION", "BUILT FOR", "TIME", "SIZE", "CREATED"]
+    print_listing(document, headers, map(_row, builds), as_json=as_json)
 
 
 def _row(build: "Build") -> list[object]:

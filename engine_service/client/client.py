@@ -1,6 +1,5 @@
 """The typed client."""
 
-import hashlib
 import os
 import tarfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +13,7 @@ from engine_service.client.documents import Document, DocumentClient, build_path
 from engine_service.client.local_files import HashedFile, StrPath, atomic_file, default_name
 from engine_service.client.transport import Progress, Transport, segment
 from engine_service.errors import ServiceError
-from engine_service.files import pieces_of, write_pieces
+from engine_service.files import pieces_of, sha256_of, write_pieces
 from engine_service.findings.difference import Difference
 from engine_service.options.build_options import FILE_OPTIONS, BuildOptions, validate_options
 from engine_service.options.compatibility import Machine
@@ -423,9 +422,6 @@ def _fields(kind: type[BaseModel], arguments: Mapping[str, Any]) -> Document:
 
 
 def _member_sha256(archive_path: Path, name: str) -> str:
-    digest = hashlib.sha256()
     with tarfile.open(archive_path) as archive:
         member = archive.extractfile(name)
-        for piece in pieces_of(member) if member else ():
-            digest.update(piece)
-    return digest.hexdigest()
+        return sha256_of(pieces_of(member) if member else ())

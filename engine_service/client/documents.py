@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from engine_service.client.local_files import HashedFile, StrPath, default_name, is_path
-from engine_service.client.patience import Patience
-from engine_service.client.transport import Transport, segment
+from engine_service.client.transport import Patience, Transport, segment
 from engine_service.errors import ServiceError
 from engine_service.graph.locations import safe_location
 from engine_service.options.trtexec_flags import UPLOADED_FILES

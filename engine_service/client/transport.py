@@ -6,6 +6,7 @@ It uses urllib3 and no pydantic, since a cached build takes less time than httpx
 import hashlib
 import json
 import secrets
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -16,7 +17,6 @@ from urllib.parse import quote, unquote, urlencode
 import urllib3
 
 from engine_service.client.local_files import atomic_file
-from engine_service.client.patience import OUTAGE_PATIENCE_S, Patience
 from engine_service.errors import Problem, ServerUnreachable, ServiceError
 from engine_service.files import PIECE_BYTES
 from engine_service.options.sizes import format_size
@@ -32,6 +32,31 @@ _BROKEN_AFTER_CONNECTING = (urllib3.exceptions.ProtocolError, urllib3.exceptions
 _GATEWAY_STATUSES = (502, 503, 504)
 _CONNECT_TIMEOUT_S = 10.0
 _KEPT_CONNECTIONS = 20
+
+
+OUTAGE_PATIENCE_S = 60.0
+
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 1.0
+
+
+class Patience:
+    """Spaces out the tries of one call, and gives up when they have failed for too long with no progress."""
+
+    def __init__(self, patience_s: float = OUTAGE_PATIENCE_S) -> None:
+        self._patience_s = patience_s
+        self.renew()
+
+    def renew(self) -> None:
+        self._give_up_at, self._pause_s = float("inf"), _FIRST_PAUSE_S
+
+    def endure(self, error: ServiceError) -> None:
+        """Pauses before the next try. Raises the error if it is no outage, or the outage has lasted too long."""
+        self._give_up_at = min(self._give_up_at, time.monotonic() + self._patience_s)
+        if error.status != 503 or time.monotonic() >= self._give_up_at:
+            raise error
+        time.sleep(self._pause_s)
+        self._pause_s = min(self._pause_s * 2, _LONGEST_PAUSE_S)
 
 
 def segment(text: str) -> str:

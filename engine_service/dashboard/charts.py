@@ -58,7 +58,7 @@ def device_colour(device: str) -> str:
 
 
 def attempt_timeline(build: Build, now: datetime) -> list[Bar]:
-    """Seconds since the request. Work that it joined may have begun earlier, and is cut to the build's own life."""
+    """Returns the attempts in seconds since the request, cutting work that it joined to the build's own life."""
     end = build.finished_at or now
 
     def offset_s(moment: datetime | None) -> float:
@@ -94,7 +94,7 @@ def phase_timeline(phases: Sequence[Phase]) -> list[Bar]:
 
 
 def time_by_layer(layers: Sequence[Layer], *, profiled: bool) -> list[Bar]:
-    """Milliseconds, slowest first."""
+    """Returns each layer's time in milliseconds, slowest first."""
     bars = [
         Bar(layer.name, time_ms, colour=precision_colour(layer.precision), source=layer)
         for layer in layers

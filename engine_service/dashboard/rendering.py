@@ -39,7 +39,7 @@ def abridge(name: str, length: int) -> str:
 
 
 def link_with(request: Request, **changes: object) -> str:
-    """This page's address with some parameters changed. Empty ones are left out."""
+    """Returns this page's address with some parameters changed. Empty ones are left out."""
     kept = [(name, value) for name, value in request.query_params.multi_items() if name not in changes]
     query = urlencode([(name, value) for name, value in (*kept, *changes.items()) if value not in (None, "")])
     return f"?{query}"

@@ -19,7 +19,7 @@ def some(names: Sequence[str], shown: int = 5) -> str:
 
 
 def shorten(text: str, max_chars: int) -> str:
-    """Cuts the middle, since generated names differ at their ends."""
+    """Shortens text by cutting out its middle, since generated names differ at their ends."""
     if len(text) <= max_chars:
         return text
     head_chars = (max_chars - 3) // 2

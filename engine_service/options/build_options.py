@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from engine_service.errors import ServiceError
-from engine_service.options.layer_patterns import LAYER_OPTIONS
 from engine_service.options.shapes import AxisRange, Profile, Shape
 from engine_service.options.sizes import format_size, parse_size_bytes
 from engine_service.validation import WHOLE_NUMBER, require_few_values, validated
@@ -28,6 +27,7 @@ Count = Annotated[int, Field(ge=0, lt=2**31, strict=True), WHOLE_NUMBER]
 FILE_OPTIONS = ("samples", "calibration_cache", "timing_cache")
 """Options whose value is a file."""
 
+LAYER_OPTIONS = ("layer_precisions", "layer_output_types", "layer_devices")
 _DLA_POOLS = ("dla_sram_bytes", "dla_local_dram_bytes", "dla_global_dram_bytes")
 _DEFAULT_OPTIMIZATION_LEVEL = 3
 _IMPLAUSIBLE_BYTES = 1 << 40
@@ -306,3 +306,18 @@ def _missing_prerequisites(options: BuildOptions) -> Iterator[str]:
         yield "placing a layer on DLA needs dla_core"
     if options.calibration_profile is not None and options.calibration_profile >= max(len(options.profiles), 1):
         yield f"calibration_profile is {options.calibration_profile}, but there is no such profile"
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Returns whether the pattern matches the name, in linear time. `*` is the only wildcard."""
+    first, *rest = re.split(r"\*+", pattern)
+    if not rest:
+        return name == first
+    if not name.startswith(first):
+        return False
+    position = len(first)
+    for piece in rest[:-1]:
+        if (found := name.find(piece, position)) < 0:
+            return False
+        position = found + len(piece)
+    return name[position:].endswith(rest[-1])

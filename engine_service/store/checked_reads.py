@@ -1,14 +1,15 @@
 """Reads stored chunks against their checksums. One bad read proves nothing, so each is tried again."""
 
-import hashlib
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import select
+from sqlalchemy import Select, select
 
+from engine_service.files import sha256_of
 from engine_service.store.chunk_stores import CHUNK_BYTES, ChunkStore
+from engine_service.store.database import Database
 from engine_service.store.tables import BlobRow
 
 _CRC_BYTES = 4
@@ -62,10 +63,12 @@ def read_checked(
 
 def is_sound(chunks: ChunkStore, blob: BlobRecord, control: Callable[[], None] = lambda: None) -> bool:
     """Reads the whole blob, and returns whether it has its SHA-256."""
-    digest = hashlib.sha256()
     try:
-        for chunk in read_checked(chunks, blob, control=control):
-            digest.update(chunk)
+        return sha256_of(read_checked(chunks, blob, control=control)) == blob.sha256
     except BadChunk:
         return False
-    return digest.hexdigest() == blob.sha256
+
+
+def list_blobs(database: Database, query: Select[Any] = BLOB_RECORDS) -> list[BlobRecord]:
+    with database.read() as session:
+        return list(map(BlobRecord._make, session.execute(query)))

@@ -106,7 +106,7 @@ class Database:
 
     @contextmanager
     def write(self) -> Iterator[Session]:
-        """Commits on leaving. Not re-entrant. Lock a job before its builds, and both before blobs."""
+        """Opens a session that commits on leaving. It is not re-entrant. Lock a job, then its builds, then blobs."""
         with self._one_writer, Session(self.engine, expire_on_commit=False) as session, session.begin():
             if self.is_sqlite:
                 session.connection().exec_driver_sql("BEGIN IMMEDIATE")

@@ -15,7 +15,7 @@ from engine_service.store.database import Database, take_turns
 from engine_service.store.tables import InstallationRow
 
 
-def alembic_config() -> Config:
+def _alembic_config() -> Config:
     package_dir = Path(__file__).resolve().parent.parent
     installed, in_checkout = package_dir / "migrations", package_dir.parent / "migrations"
     config = Config()
@@ -40,7 +40,7 @@ def upgrade_schema(database: Database) -> str:
 
 def migrate(direction: Callable[[Config, str], None], connection: Connection, revision: str) -> None:
     """Runs Alembic's `upgrade` or `downgrade` to the revision, inside the connection's transaction."""
-    config = alembic_config()
+    config = _alembic_config()
     config.attributes["connection"] = connection
     try:
         direction(config, revision)

@@ -19,7 +19,7 @@ _NUMPY_TYPES = {
 
 
 def storage_type(type_name: str) -> Any:
-    """Types of a byte or less, such as FP8, are held as raw bytes."""
+    """Returns the NumPy type that holds a tensor: raw bytes for a type of a byte or less, such as FP8."""
     return np.dtype(_NUMPY_TYPES.get(type_name, "uint8"))
 
 

@@ -65,7 +65,7 @@ def show_phase(phase_path: Path, phase: str) -> None:
 
 
 def make_progress_monitor(trt: Any, phase_path: Path) -> Any:
-    """Callbacks come by the thousand, so a thread publishes the latest a few times a second."""
+    """Returns a monitor whose thread publishes the latest of its thousands of callbacks a few times a second."""
     open_phases: dict[str, list[int]] = {}
 
     class Monitor(trt.IProgressMonitor):  # type: ignore[misc]

@@ -29,6 +29,6 @@ def missing(reason: str) -> BuildFailure:
 
 
 def read_back(option: str, actual: object, wanted: object) -> None:
-    """TensorRT's setters do not raise when they refuse a value."""
+    """Fails if a setting reads back differently, since TensorRT's setters do not raise when they refuse."""
     if actual != wanted:
         raise not_honoured(option, f"it was set to {wanted} and reads back as {actual}")

@@ -101,7 +101,7 @@ def probe_plugin(task: ProbePlugin) -> Found:
 
 
 def _cuda_version() -> str | None:
-    """Wheels come for two CUDA versions. A system package has only one for each platform and TensorRT version."""
+    """Returns the CUDA version of TensorRT's wheel. A system package has only one, and gives None."""
     for major in ("13", "12", "11"):
         try:
             metadata.version(f"tensorrt_cu{major}_bindings")

@@ -44,7 +44,7 @@ def announce_worker(service: ServiceDep, worker_id: WorkerId, body: Announcement
 
 @router.post("/workers/{worker_id}/claim")
 def claim(service: ServiceDep, worker_id: WorkerId, key: IdempotencyKey = None) -> Assignment | None:
-    """The most urgent queued work for any of the worker's targets, or null."""
+    """Claims the most urgent queued work for any of the worker's targets; null if there is none."""
     return claims.claim(service, worker_id, key)
 
 
@@ -62,7 +62,7 @@ def download_input(service: ServiceDep, request: Request, key: Attempt, sha256: 
 async def append_log(
     service: ServiceDep, key: Attempt, offset: Annotated[int, Query(ge=0)], request: Request
 ) -> LogPosition:
-    """Bytes before the stored size are skipped, so a request can be repeated."""
+    """Adds to the attempt's log. Bytes before the stored size are skipped, so a request can be repeated."""
     position = LogPosition(size_bytes=offset)
     async for text in body_pieces(request):
         position = await run_in_threadpool(write.append_log, service, key, offset, text)
@@ -72,13 +72,12 @@ async def append_log(
 
 @router.put("/attempts/{attempt_id}/outputs/{role}", openapi_extra=RAW_BODY)
 def upload_output(service: ServiceDep, key: Attempt, role: OutputRole, sha256: str, upload: Upload) -> StoredFile:
-    write.require_current(service, key)
     return write.store_output(service, key, role, read_pieces(upload), sha256)
 
 
 @router.get("/attempts/{attempt_id}/timing-cache")
 def current_timing_cache(service: ServiceDep, key: Attempt) -> StoredFile | None:
-    """The target's shared cache, which the `inputs` route then serves."""
+    """Names the target's shared cache, which the `inputs` route then serves."""
     return timing_caches.current_timing_cache(service, key)
 
 
@@ -86,7 +85,6 @@ def current_timing_cache(service: ServiceDep, key: Attempt) -> StoredFile | None
 def replace_timing_cache(
     service: ServiceDep, key: Attempt, sha256: str, upload: Upload, replaces: str | None = None
 ) -> None:
-    write.require_current(service, key)
     timing_caches.replace_timing_cache(service, key, read_pieces(upload), sha256, replaces)
 
 

@@ -69,7 +69,7 @@ def list_builds(
     limit: PageSize,
     cursor: str | None = None,
 ) -> Page[Build]:
-    """Newest first."""
+    """Lists the builds that match, newest first."""
     return read.list_builds(service, wanted, cursor, limit)
 
 
@@ -99,7 +99,7 @@ async def _wait_for_end(service: Service, build_id: str) -> None:
 
 @writing.post("/builds/{build_id}/cancel")
 def cancel_build(service: ServiceDep, build_id: str) -> Build:
-    """Work that other requests share goes on for them."""
+    """Cancels the build. Work that other requests share goes on for them."""
     return write.cancel_build(service, build_id)
 
 
@@ -107,7 +107,7 @@ def cancel_build(service: ServiceDep, build_id: str) -> Build:
     "/builds/{build_id}/retry", status_code=202, responses={200: {"model": Build, "description": "From the cache"}}
 )
 def retry_build(service: ServiceDep, build_id: str, response: Response, requester: RequesterDep) -> Build:
-    """Answers with a new build."""
+    """Sends the build's request again, and answers with the new build."""
     return _accepted(submit.retry_build(service, build_id, requester), response)
 
 
@@ -118,7 +118,7 @@ def delete_build(service: ServiceDep, build_id: str) -> None:
 
 @writing.put("/builds/{build_id}/pin")
 def pin_build(service: ServiceDep, build_id: str) -> Build:
-    """Keeps it from retention and deletion."""
+    """Keeps the build from retention and deletion."""
     return write.set_pinned(service, build_id, pinned=True)
 
 

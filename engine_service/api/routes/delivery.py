@@ -26,7 +26,7 @@ def find_engine(
     label: Annotated[tuple[str, ...], Query(max_length=64)] = (),
     target: Annotated[str | None, Query(description="A target's id, which stands for the machine.")] = None,
 ) -> Match:
-    """The newest engine of this name and labels that the machine can load, or exactly what does not match."""
+    """Finds the newest engine of this name and labels that the machine can load, or says what does not match."""
     return matching.find_engine(service, name, list(label), machine, target)
 
 
@@ -37,14 +37,14 @@ def get_triton_config(service: ServiceDep, build_id: str) -> str:
 
 @router.get("/builds/{build_id}/triton.tar", response_class=Response, responses=_TAR)
 def download_triton_repository(service: ServiceDep, build_id: str) -> Response:
-    """Unpack it in a Triton model repository."""
+    """Downloads a folder to unpack in a Triton model repository."""
     content = bundles.triton_repository(service, build_id)
     return StreamingResponse(content, media_type="application/x-tar", headers=attachment(f"{build_id}-triton.tar"))
 
 
 @router.get("/builds/{build_id}/bundle.tar", response_class=Response, responses=_TAR)
 def download_bundle(service: ServiceDep, build_id: str) -> Response:
-    """The engine, manifest, log and layers."""
+    """Downloads the engine, manifest, log and layers."""
     content = bundles.bundle(service, build_id)
     return StreamingResponse(content, media_type="application/x-tar", headers=attachment(f"{build_id}.tar"))
 
@@ -52,7 +52,7 @@ def download_bundle(service: ServiceDep, build_id: str) -> Response:
 @router.head("/builds/{build_id}/engine", include_in_schema=False)
 @router.get("/builds/{build_id}/engine", response_class=Response, responses=BINARY)
 def download_engine(service: ServiceDep, request: Request, build_id: str) -> Response:
-    """Honours Range. The ETag is the engine's SHA-256."""
+    """Downloads the engine. It honours Range, and the ETag is the engine's SHA-256."""
     engine = read.get_engine(service, build_id)
     return blob_response(request, service, engine, engine.filename)
 
@@ -64,5 +64,5 @@ def get_manifest(service: ServiceDep, build_id: str) -> Manifest:
 
 @router.get("/builds/{build_id}/files/{role}", response_class=Response, responses=BINARY)
 def download_output(service: ServiceDep, request: Request, build_id: str, role: str) -> Response:
-    """One of the build's `files`."""
+    """Downloads one of the build's `files`."""
     return blob_response(request, service, read.get_output(service, build_id, role), OUTPUT_FILENAMES[role])

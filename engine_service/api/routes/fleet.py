@@ -16,13 +16,13 @@ def list_targets(service: ServiceDep) -> Page[TargetStatus]:
 
 @managing.delete("/targets/{target_id}", status_code=204)
 def retire_target(service: ServiceDep, target_id: str) -> None:
-    """New builds no longer consider an offline target, until a worker announces it again."""
+    """Keeps new builds from an offline target, until a worker announces it again."""
     write.retire_target(service, target_id)
 
 
 @managing.delete("/targets/{target_id}/timing-cache", status_code=204)
 def clear_timing_cache(service: ServiceDep, target_id: str) -> None:
-    """For instance after a change of clocks or power mode."""
+    """Empties the target's shared timing cache, as is right after a change of clocks or power mode."""
     timing_caches.clear_timing_cache(service, target_id)
 
 

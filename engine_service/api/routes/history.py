@@ -28,17 +28,17 @@ def compare_builds(
 
 @router.get("/tactics")
 def search_tactics(service: ServiceDep, query: Tactics, limit: PageSize, cursor: str | None = None) -> Page[TacticHit]:
-    """The engines that contain a kernel or tactic, newest first."""
+    """Lists the engines that contain a kernel or tactic, newest first."""
     return tactic_search.search_tactics(service, query, cursor, limit)
 
 
 @router.get("/tactics/history")
 def layer_history(service: ServiceDep, query: Tactics) -> LayerHistory:
-    """One layer's choices over time. `layer` is its whole name, or an ONNX node in it."""
+    """Lists one layer's choices over time. `layer` is its whole name, or an ONNX node in it."""
     return read_layer_history(service, query)
 
 
 @router.get("/builds/{build_id}/missed-tactics")
 def missed_tactics(service: ServiceDep, build_id: str, limit: PageSize) -> Page[MissedTactic]:
-    """Tactics that this build skipped for memory and that won in another."""
+    """Lists the tactics that this build skipped for memory and that won in another."""
     return tactic_search.missed_tactics(service, build_id, limit)

@@ -27,7 +27,7 @@ Candidates = Annotated[CandidateFilter, Depends()]
 def list_layers(
     service: ServiceDep, build_id: str, wanted: Layers, limit: PageSize, cursor: str | None = None
 ) -> Page[Layer]:
-    """The final engine's layers in order, each with its tactic."""
+    """Lists the final engine's layers in order, each with its tactic."""
     return read.list_layers(service, build_id, wanted, cursor, limit)
 
 
@@ -35,19 +35,19 @@ def list_layers(
 def list_candidates(
     service: ServiceDep, build_id: str, wanted: Candidates, limit: PageSize, cursor: str | None = None
 ) -> Page[Candidate]:
-    """Every tactic that was timed or skipped, in the log's order."""
+    """Lists every tactic that was timed or skipped, in the log's order."""
     return read.list_candidates(service, build_id, wanted, cursor, limit)
 
 
 @router.get("/builds/{build_id}/report")
 def get_report(service: ServiceDep, build_id: str) -> Run:
-    """What the log says. Layers and candidates are left empty here; they have routes of their own."""
+    """Gives what the log says, except for layers and candidates, which have routes of their own."""
     return read.get_run(service, build_id)
 
 
 @router.get("/builds/{build_id}/layer-info")
 def get_layer_info(service: ServiceDep, build_id: str) -> Response:
-    """The engine inspector's JSON where it ran; otherwise the log's layers in that format."""
+    """Gives the engine inspector's JSON where it ran, and otherwise the log's layers in that format."""
     return Response(layer_info(service, build_id), media_type="application/json")
 
 
@@ -61,12 +61,12 @@ def _export(read_page: PageReader, columns: tuple[str, ...], filename: str) -> R
 
 @router.get("/builds/{build_id}/layers.{form}", response_class=Response, responses=_EXPORT)
 def export_layers(service: ServiceDep, build_id: str, form: Literal["csv", "json"], wanted: Layers) -> Response:
-    """All of them in one document."""
+    """Gives all the layers in one document."""
     return _export(partial(read.list_layers, service, build_id, wanted), LAYER_COLUMNS, f"layers.{form}")
 
 
 @router.get("/builds/{build_id}/candidates.{form}", response_class=Response, responses=_EXPORT)
 def export_candidates(service: ServiceDep, build_id: str, form: Literal["csv", "json"], wanted: Candidates) -> Response:
-    """All of them in one document."""
+    """Gives all the candidates in one document."""
     read_page = partial(read.list_candidates, service, build_id, wanted)
     return _export(read_page, CANDIDATE_COLUMNS, f"candidates.{form}")

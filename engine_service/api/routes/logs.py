@@ -27,7 +27,7 @@ def import_log(
     name: Name = "imported log",
     label: Annotated[tuple[str, ...], Query(description="KEY=VALUE")] = (),
 ) -> BuildList:
-    """The body is a TensorRT log, gzipped or not, or inspector or profile JSON. Each run in it becomes a build."""
+    """Makes a build of each run in a TensorRT log, gzipped or not, or in inspector or profile JSON."""
     return imports.import_log(service, upload, name, read_labels(label))
 
 

@@ -20,7 +20,7 @@ def upload_model(
     name: Annotated[Name | None, Query(examples=["detector"])] = None,
     sha256: Sha256Query = None,
 ) -> Model:
-    """The body is the .onnx file, or a zip or tar archive of it with its external data.
+    """Stores an .onnx file, or a zip or tar archive of it with its external data.
 
     To skip the upload, first ask for `/models/{its SHA-256}`.
     """
@@ -39,7 +39,7 @@ def get_model(service: ServiceDep, model_id: str) -> Model:
 
 @writing.patch("/models/{model_id}")
 def rename_model(service: ServiceDep, model_id: str, body: ModelChange) -> Model:
-    """For a client that skips the upload of a known model. Earlier builds keep their names."""
+    """Renames the model, as uploading it again would. Earlier builds keep their names."""
     return write.rename_model(service, model_id, body.name)
 
 
@@ -56,7 +56,7 @@ def delete_model(service: ServiceDep, model_id: str) -> None:
 
 @writing.post("/files", status_code=201, openapi_extra=RAW_BODY)
 def upload_file(service: ServiceDep, upload: Upload, sha256: Sha256Query = None) -> StoredFile:
-    """External data, samples, or a calibration or timing cache."""
+    """Stores external data, samples, or a calibration or timing cache."""
     return files.upload_file(service, read_pieces(upload), sha256)
 
 

@@ -20,7 +20,7 @@ async def is_alive() -> dict[str, str]:
 
 @probes.get("/readyz")
 def is_ready(service: ServiceDep) -> dict[str, str]:
-    """503 unless the database and the blob store answer. Without the broker, builds only start later."""
+    """Answers 503 unless the database and the blob store do. Without the broker, builds only start later."""
     return readiness(service)
 
 
@@ -31,5 +31,5 @@ def metrics(service: ServiceDep) -> Response:
 
 @limits.get("/limits")
 def get_limits(service: ServiceDep) -> dict[str, float]:
-    """So that a client can refuse an upload before it starts."""
+    """Gives the server's limits, so that a client can refuse an upload before it starts."""
     return {name: value for name, value in asdict(service.settings).items() if name.startswith("max_")}

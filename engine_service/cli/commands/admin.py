@@ -27,10 +27,8 @@ from engine_service.wire.admin import Role, TokenRequest
 _store_flags = setting_flags(Settings, only=["data_dir", "database_url", "blob_url"])
 
 
-@contextmanager
-def _service(values: dict[str, Any]) -> Iterator[Service]:
-    with closing(Service(read_settings(Settings, values))) as service:
-        yield service
+def _service(values: dict[str, Any]) -> "closing[Service]":
+    return closing(Service(read_settings(Settings, values)))
 
 
 @click.group("token")

@@ -6,7 +6,7 @@ import click
 
 from engine_service.cli.connection import Connection, connected
 from engine_service.cli.output import print_json, print_result, say
-from engine_service.cli.summaries import print_build, print_build_table
+from engine_service.cli.summaries import print_build, print_builds
 from engine_service.wire.names import BuildState
 
 
@@ -24,11 +24,8 @@ def list_builds(connection: Connection, as_json: bool, **filters: Any) -> None:
     """List builds, newest first."""
     with connection.open() as client:
         page = client.list_builds(**filters)
-    if as_json:
-        print_json(page)
-        return
-    print_build_table(page.items)
-    if page.next:
+    print_builds(page, page.items, as_json=as_json)
+    if page.next and not as_json:
         say(f"More: add --cursor={page.next}", err=True)
 
 

@@ -1,13 +1,98 @@
-"""The `explain` command."""
+"""Commands that explain a log, and compare two logs or builds."""
 
+from pathlib import Path
 from typing import IO
 
 import click
 
-from engine_service.cli.output import json_option, print_result
-from engine_service.files import pieces_of
+from engine_service.buildlog.report import Layer
+from engine_service.cli.connection import Connection, connected
+from engine_service.cli.output import json_option, print_json, print_result, print_table, say
+from engine_service.errors import ServiceError
+from engine_service.files import pieces_of, read_pieces
+from engine_service.findings.difference import Difference, Figure, LayerPair, Side, compare, side_of_run
 from engine_service.findings.explain import explain as explain_log
+from engine_service.findings.gates import apply_gates
 from engine_service.findings.render import render_report
+
+_LAYERS_SHOWN = 40
+
+
+@click.command("diff")
+@click.argument("a")
+@click.argument("b")
+@click.option("--fail-if", "gates", multiple=True, metavar="GATE", help="Exit 1 if it holds, as in 'latency>+5%'.")
+@click.option("--all", "show_all", is_flag=True, help="List every layer, changed or not.")
+@connected
+def diff(connection: Connection, a: str, b: str, gates: tuple[str, ...], show_all: bool, as_json: bool) -> int:
+    """Compare two builds, by id or as two log files. FILE#N picks a file's Nth run; the default is its last engine."""
+    sides = [_side_from_file(a), _side_from_file(b)]
+    if sides[0] and sides[1]:
+        difference = apply_gates(compare(sides[0], sides[1]), gates)
+    elif any(sides):
+        raise click.UsageError(
+            f"{b if sides[0] else a} is no file. To compare a log with a build, import the log first."
+        )
+    else:
+        with connection.open() as client:
+            difference = client.diff(a, b, gates)
+    if as_json:
+        print_json(difference)
+    else:
+        _print(difference, show_all)
+    return int(any(gate.tripped for gate in difference.gates))
+
+
+def _side_from_file(argument: str) -> Side | None:
+    name, _, number = (argument, "", "") if Path(argument).exists() else argument.rpartition("#")
+    if not (name and Path(name).exists()):
+        return None
+    runs = explain_log(read_pieces(Path(name))).runs
+    if not number:
+        return side_of_run(argument, next((run for run in reversed(runs) if run.layers), runs[-1]))
+    if not (number.isdecimal() and 1 <= int(number) <= len(runs)):
+        raise ServiceError("invalid-request", f"{name} has no run {number}.", f"Choose from 1 to {len(runs)}.")
+    return side_of_run(argument, runs[int(number) - 1])
+
+
+def _print(difference: Difference, show_all: bool) -> None:
+    if difference.settings:
+        print_table(
+            ["SETTING", difference.a, difference.b],
+            ([s.name, s.a and s.a[:60], s.b and s.b[:60]] for s in difference.settings),
+        )
+        say("")
+    print_table(["FIGURE", difference.a, difference.b, "CHANGE"], map(_figure_row, difference.figures))
+    if difference.changed_layers is None:
+        say("\nOne of the two lists no layers, so they cannot be compared.")
+    else:
+        say(f"\n{difference.changed_layers} of {len(difference.layers)} layers changed.")
+    shown = difference.layers if show_all else difference.layers[: min(difference.changed_layers or 0, _LAYERS_SHOWN)]
+    if shown:
+        print_table(["LAYER", "CHANGE", "BEFORE", "AFTER", "MS"], map(_layer_row, shown))
+    if len(shown) < (difference.changed_layers or 0):
+        say("Add --all for the rest.")
+    for gate in difference.gates:
+        say(f"Gate {gate.gate} {'TRIPPED' if gate.tripped else 'passed'}: {gate.detail}")
+
+
+def _figure_row(figure: Figure) -> list[str | None]:
+    values = map(figure.spell, (figure.a, figure.b))
+    return [figure.name, *values, None if figure.change_percent is None else f"{figure.change_percent:+.1f}%"]
+
+
+def _layer_row(pair: LayerPair) -> list[str | None]:
+    gap = "" if pair.gap_percent is None else f", {pair.gap_percent:.1f}% apart"
+    changes = ", ".join(pair.changes) + (f" ({pair.flip}{gap})" if pair.flip else "")
+    time_change = None if pair.time_change_ms is None else f"{pair.time_change_ms:+.4f}"
+    return [(pair.b or pair.a)[0].name[:50], changes, _describe(pair.a), _describe(pair.b), time_change]
+
+
+def _describe(layers: list[Layer]) -> str | None:
+    if len(layers) != 1:
+        return f"{len(layers)} layers" if layers else None
+    (layer,) = layers
+    return " ".join(filter(None, [layer.device, layer.precision, (layer.tactic_name or layer.tactic_id or "")[:40]]))
 
 
 @click.command("explain")

@@ -1,9 +1,51 @@
-"""Commands that show targets and workers."""
+"""Commands that list targets and workers, free storage, or keep a build from being freed."""
+
+from typing import Any
 
 import click
 
 from engine_service.cli.connection import Connection, connected
-from engine_service.cli.output import print_listing
+from engine_service.cli.output import print_json, print_listing, say
+from engine_service.cli.setting_flags import size_in_bytes
+from engine_service.cli.summaries import print_build
+from engine_service.options.sizes import format_size
+
+
+@click.command("gc")
+@click.option("--dry-run", is_flag=True, help="Only say what would go.")
+@click.option("--max-age-days", type=float, help="Default: the server's retention setting.")
+@click.option("--max-bytes", type=size_in_bytes, metavar="SIZE", help="Default: the server's retention setting.")
+@click.option("--grace-s", type=float, help="How long unused uploads are spared. Default: the server's setting.")
+@connected
+def gc(connection: Connection, as_json: bool, **fields: Any) -> None:
+    """Apply retention, and free what nothing refers to."""
+    with connection.open() as client:
+        done = client.gc(**fields)
+    if as_json:
+        print_json(done)
+        return
+    say(
+        f"{'Would remove' if done.dry_run else 'Removed'} {len(done.builds)} builds, {done.models} models, "
+        f"{done.blobs} files ({format_size(done.freed_bytes)}) and {done.interrupted_uploads} interrupted uploads, "
+        f"leaving {format_size(done.stored_bytes)}."
+    )
+    for holder, size_bytes in done.held_bytes.items():
+        say(f"  {format_size(size_bytes)} held by {holder}")
+    if done.over_cap_bytes:
+        say(
+            f"That is {format_size(done.over_cap_bytes)} over the cap, which removing the other builds would not meet. "
+            "Unpin builds, shorten --grace-s for the recent uploads, or raise the cap."
+        )
+
+
+@click.command("pin")
+@click.argument("build_id")
+@click.option("--off", is_flag=True, help="Unpin it.")
+@connected
+def pin(connection: Connection, build_id: str, off: bool, as_json: bool) -> None:
+    """Keep a build from retention and deletion."""
+    with connection.open() as client:
+        print_build(client.pin(build_id, pinned=not off).model_dump(mode="json"), as_json=as_json)
 
 
 @click.command("targets")

@@ -7,19 +7,11 @@ from typing import IO
 import click
 
 from engine_service.cli.connection import Connection, connected
-from engine_service.cli.output import print_json
-from engine_service.cli.summaries import print_build_table
+from engine_service.cli.summaries import print_builds
 from engine_service.client import Client
 from engine_service.client.local_files import default_name
-from engine_service.wire.builds import Build, BuildList
+from engine_service.wire.builds import Build
 from engine_service.wire.requests import read_labels
-
-
-def _print(builds: list[Build], as_json: bool) -> None:
-    if as_json:
-        print_json(BuildList(builds=builds))
-    else:
-        print_build_table(builds)
 
 
 @click.command("import")
@@ -32,7 +24,8 @@ def import_log(
 ) -> None:
     """Put a log's runs in the history, beside real builds. FILE may be gzipped, or - for standard input."""
     with connection.open() as client:
-        _print(client.import_log(file, name or default_name(Path(file.name)), read_labels(labels)), as_json)
+        builds = client.import_log(file, name or default_name(Path(file.name)), read_labels(labels))
+    print_builds({"builds": builds}, builds, as_json=as_json)
 
 
 @click.command("reparse")
@@ -48,7 +41,7 @@ def reparse(connection: Connection, build_ids: tuple[str, ...], everything: bool
         for build_id in build_ids or _ids_with_a_parsed_log(client):
             if build_id not in refreshed:
                 refreshed |= {build.id: build for build in client.reparse(build_id)}
-    _print(list(refreshed.values()), as_json)
+    print_builds({"builds": list(refreshed.values())}, refreshed.values(), as_json=as_json)
 
 
 def _ids_with_a_parsed_log(client: Client) -> Iterator[str]:

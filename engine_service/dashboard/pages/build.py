@@ -1,18 +1,20 @@
-"""A build's overview: the verdict, then how it came about."""
+"""A build's overview and its log."""
 
 from dataclasses import asdict
 from datetime import datetime, timezone
+from typing import Annotated
 
-from fastapi import Request, Response
+from fastapi import Query, Request, Response
 
-from engine_service.api.routing import ServiceDep
+from engine_service.api.routing import ServiceDep, router_for
 from engine_service.buildlog.report import Memory
 from engine_service.dashboard import charts
 from engine_service.dashboard.rendering import page_router, render
 from engine_service.errors import most_severe_first
 from engine_service.usecases.builds.read import get_build
 from engine_service.usecases.delivery.read import get_manifest
-from engine_service.usecases.logs.read import get_run
+from engine_service.usecases.logs.read import find_log, get_run
+from engine_service.usecases.logs.windows import Window, WindowQuery, read_window
 
 _MEMORY_TITLES = {
     "engine_bytes": "Engine",
@@ -26,6 +28,7 @@ _MEMORY_TITLES = {
 }
 
 router = page_router("read")
+_for_scripts = router_for("read", "pages", prefix="")
 
 
 def _memory_bars(memory: Memory) -> list[charts.Bar]:
@@ -52,3 +55,17 @@ def build_page(request: Request, service: ServiceDep, build_id: str) -> Response
         phases=charts.phase_timeline(run.phases),
         memory=_memory_bars(run.memory),
     )
+
+
+@router.get("/builds/{build_id}/log")
+def log_page(request: Request, service: ServiceDep, build_id: str, query: Annotated[WindowQuery, Query()]) -> Response:
+    find_log(service, build_id, query.attempt)  # refuses an attempt that there never was
+    build = get_build(service, build_id)
+    # An imported log can hold many runs, and each build opens at its own.
+    first_line = get_run(service, build_id).first_line if build.imported else None
+    return render(request, "log.html", build=build, query=query, first_line=first_line or 1)
+
+
+@_for_scripts.get("/builds/{build_id}/log/rows")
+def log_rows(service: ServiceDep, build_id: str, query: Annotated[WindowQuery, Query()]) -> Window:
+    return read_window(service, build_id, query)

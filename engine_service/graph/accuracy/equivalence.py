@@ -12,10 +12,9 @@ from engine_service.graph.accuracy.comparison import (
     has_evidence,
     require_repeatable,
 )
-from engine_service.graph.accuracy.feeds import Feeds
+from engine_service.graph.accuracy.feeds import Feeds, synthetic_batch
 from engine_service.graph.accuracy.runtime import CannotRun, Session
 from engine_service.graph.accuracy.samples import Arrays
-from engine_service.graph.accuracy.synthetic import synthetic_batch
 from engine_service.graph.accuracy.threshold import describe_error, not_run
 from engine_service.graph.contracts import Accuracy, Repair
 from engine_service.graph.model_files import WeightStore, copy_of

@@ -30,8 +30,7 @@ from engine_service.graph.precision.overflow import overflow_reasons
 from engine_service.graph.queries import opset_of
 from engine_service.graph.structure import name_nodes, normalise
 from engine_service.graph.walk import all_nodes, nested_nodes
-from engine_service.options.build_options import BuildOptions
-from engine_service.options.layer_patterns import matches
+from engine_service.options.build_options import BuildOptions, matches
 
 _QUANTIZED_TYPES = {
     "int8": (TensorProto.INT8, TensorProto.UINT8),
@@ -101,7 +100,7 @@ def _overflow(model: ModelProto, feeds: Feeds, store: WeightStore, findings: lis
 
 
 def _is_quantizer(node: NodeProto) -> bool:
-    """NVIDIA's own forms, such as TRT_FP8DequantizeLinear, count too."""
+    """Returns whether the node is a Q/DQ node, NVIDIA's forms such as TRT_FP8DequantizeLinear included."""
     return node.op_type.lower().endswith(("quantizelinear", "dynamicquantize"))
 
 

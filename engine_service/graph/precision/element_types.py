@@ -51,7 +51,7 @@ def infer_types(model: ModelProto) -> TensorTypes:
 
 
 def _complete_from_schema(node: NodeProto, opset: int, types: TensorTypes) -> None:
-    """ONNX's inference stops at a plugin, but what shares a type variable with a known tensor has its type."""
+    """Gives a tensor the type of a known one with its type variable, since ONNX's inference stops at a plugin."""
     if all(name in types for name in (*node.input, *node.output) if name):
         return
     schema = schema_of(node, opset)

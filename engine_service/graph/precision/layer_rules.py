@@ -8,8 +8,7 @@ from onnx import ModelProto, NodeProto
 from engine_service.errors import Evidence, ServiceError
 from engine_service.graph.precision.element_types import FLOAT_TYPES
 from engine_service.graph.walk import nested_nodes
-from engine_service.options.build_options import BuildOptions
-from engine_service.options.layer_patterns import matches
+from engine_service.options.build_options import BuildOptions, matches
 
 
 def named_precisions(

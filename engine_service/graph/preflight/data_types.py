@@ -7,8 +7,7 @@ from engine_service.findings.wording import some
 from engine_service.graph.contracts import TensorInfo
 from engine_service.graph.describe import tensor_info, type_name
 from engine_service.graph.preflight.context import Context
-from engine_service.graph.preflight.faults import Fault
-from engine_service.graph.preflight.nodes import Node
+from engine_service.graph.preflight.nodes import Fault, Node
 
 _IN_NO_BUILDER = {"COMPLEX64", "COMPLEX128", "MAP", "OPTIONAL", "SEQUENCE", "SPARSE_TENSOR", "STRING"}
 _WIDE_INTEGERS = {"INT16", "UINT16", "UINT32", "UINT64"}

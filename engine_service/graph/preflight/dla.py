@@ -5,8 +5,7 @@ from typing import Any
 
 from engine_service.errors import Evidence, Finding
 from engine_service.graph.preflight.context import Context
-from engine_service.graph.preflight.faults import Fault
-from engine_service.graph.preflight.nodes import Node
+from engine_service.graph.preflight.nodes import Fault, Node
 
 _ON_DLA = {
     *("Abs", "Add", "AveragePool", "BatchNormalization", "Clip", "Concat", "Conv", "ConvTranspose", "Equal", "Gemm"),

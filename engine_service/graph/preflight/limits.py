@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from engine_service.graph.preflight.context import Context
-from engine_service.graph.preflight.faults import Fault
-from engine_service.graph.preflight.nodes import Node
+from engine_service.graph.preflight.nodes import Fault, Node
 from engine_service.graph.queries import REDUCTIONS
 
 _Complaints = Iterator[tuple[str, str]]

@@ -1,6 +1,7 @@
-"""Each node of a model, with what is known of the tensors around it."""
+"""Each node of a model, with what is known of the tensors around it, and the faults that checks find in it."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,12 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
+from engine_service.errors import Evidence, Finding, Severity
+from engine_service.findings.wording import some
 from engine_service.graph.contracts import TensorInfo
 from engine_service.graph.describe import tensor_info, type_name
 from engine_service.graph.queries import is_standard
 from engine_service.graph.walk import nested_nodes, runtime_inputs, subgraphs
 
 _READ_ONLY_THE_SHAPE = ("Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike")
+_MOST_EVIDENCE = 50
+_BUILDER_DECIDES = " That may not hold for this model on this target, so the builder will decide."
 
 
 @dataclass
@@ -152,3 +157,22 @@ def _needed_tensors(graph: GraphProto, scope: Scope) -> set[str]:
             if (node := scope.producers.get(name)) is not None:
                 pending += (read for inner in nested_nodes([node]) for read in inner.input)
     return needed
+
+
+@dataclass(frozen=True)
+class Fault:
+    node: Node
+    code: str
+    severity: Severity
+    cause: str
+    hint: str
+
+
+def as_findings(faults: Iterable[Fault]) -> Iterator[Finding]:
+    groups: dict[tuple[str, Severity, str, str], list[Node]] = defaultdict(list)
+    for fault in faults:
+        groups[fault.code, fault.severity, fault.cause, fault.hint].append(fault.node)
+    for (code, severity, cause, hint), nodes in groups.items():
+        message = f"{some([node.title for node in nodes], 3)}: {cause}."
+        evidence = [Evidence(f"{node.title}: {cause}", subject=node.label) for node in nodes[:_MOST_EVIDENCE]]
+        yield Finding(code, severity, message + ("" if severity == "error" else _BUILDER_DECIDES), hint, evidence)

@@ -1,7 +1,8 @@
-"""Checks the precision that is asked for against the model and the target's hardware."""
+"""Checks the precision that is asked for, and the model's own quantization, against the target."""
 
 from collections.abc import Iterator
 
+import numpy as np
 from onnx import ModelProto
 
 from engine_service.errors import Evidence, Finding, Severity, did_you_mean
@@ -9,15 +10,19 @@ from engine_service.findings.wording import some
 from engine_service.graph.describe import type_name
 from engine_service.graph.model_files import copy_of
 from engine_service.graph.preflight.context import Context
-from engine_service.graph.preflight.nodes import Node
+from engine_service.graph.preflight.nodes import Fault, Node
 from engine_service.graph.structure import name_nodes
 from engine_service.graph.walk import all_nodes
-from engine_service.options.layer_patterns import matches
+from engine_service.options.build_options import matches
 
 _DEFAULT_RTX_CAPABILITIES = (80, 86, 89, 120, 121)
 _LEAST_CAPABILITY = {"bf16": 80, "fp8": 89, "fp4": 100}
 _PRECISION_OF_TYPE = {"BFLOAT16": "bf16", "FLOAT8E4M3FN": "fp8", "FLOAT4E2M1": "fp4", "INT4": "int4", "UINT4": "int4"}
 _PRECISION_IN_OPERATOR_NAME = {"FP8": "fp8", "FP4": "fp4", "INT4": "int4", "MatMulNBits": "int4", "QMoE": "int4"}
+_SYMMETRIC = (
+    "Quantize to symmetric INT8 with float biases (for ONNX Runtime: QInt8 types, ActivationSymmetric, "
+    "WeightSymmetric and QuantizeBias=False), or submit the float model with --int8 and --samples."
+)
 
 
 def check_precision(context: Context) -> Iterator[Finding]:
@@ -129,3 +134,32 @@ def check_layer_names(context: Context, models: list[ModelProto]) -> Iterator[Fi
 
 def _about_precision(code: str, severity: Severity, message: str, hint: str) -> Finding:
     return Finding(code, severity, message, hint, [Evidence(message, subject="precision")])
+
+
+def check_quantization(context: Context) -> Iterator[Fault]:
+    if context.options.dla_asymmetric_quantization:
+        return
+    for node in context.nodes:
+        if node.operator in ("QuantizeLinear", "DequantizeLinear") and node.operator not in context.overridden:
+            for cause, is_certain in _causes(node):
+                yield Fault(node, "unsupported-quantization", context.severity(is_certain), cause, _SYMMETRIC)
+
+
+def _causes(node: Node) -> Iterator[tuple[str, bool]]:
+    scale, zero_point = node.constant(1), node.constant(2)
+    if zero_point is not None and zero_point.astype(np.float32).any():
+        # An unsigned 4-bit zero point of 8 is symmetric all the same.
+        yield "its zero point is not 0", node.is_imported and node.input_type(2) in ("INT8", "UINT8")
+    elif node.is_fed_at_run_time(2):
+        yield "its zero point is not a constant", node.is_built and node.input_type(2) in ("INT8", "UINT8")
+    # 4-bit weights may have any scale.
+    is_int8 = node.input_type(2) == "INT8" or node.input_type(0) == "INT8"
+    if is_int8 and scale is not None and node.input_type(1) == "FLOAT" and (scale <= 0).any():
+        yield "it has a scale that is not positive", node.is_imported
+    if node.operator == "DequantizeLinear":
+        producer = node.scope.owner(node.input(0)).producers.get(node.input(0))
+        is_stored = producer is None or producer.op_type == "Constant"
+        if node.input_type(0) == "INT32":
+            yield "it dequantizes INT32, as a quantized bias does", node.is_built
+        elif node.input_type(0) == "UINT8" and is_stored:
+            yield "it dequantizes UINT8", node.is_imported

@@ -3,9 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-
-from onnx import ModelProto
 
 from engine_service.errors import Evidence, Finding, ServiceError, most_severe_first
 from engine_service.findings.wording import some
@@ -17,15 +14,13 @@ from engine_service.graph.preflight.context import Context
 from engine_service.graph.preflight.data_types import check_casts, check_tensor_types, check_uint8_inputs
 from engine_service.graph.preflight.dla import check_dla_nodes, check_dla_shapes
 from engine_service.graph.preflight.external_data import check_external_data
-from engine_service.graph.preflight.faults import Fault, as_findings
 from engine_service.graph.preflight.limits import check_constant_inputs, check_limits
-from engine_service.graph.preflight.operators import check_operators
-from engine_service.graph.preflight.precision import check_layer_names, check_precision
+from engine_service.graph.preflight.nodes import Fault, as_findings
+from engine_service.graph.preflight.operators import check_operators, check_version
+from engine_service.graph.preflight.precision import check_layer_names, check_precision, check_quantization
 from engine_service.graph.preflight.profiles import normalise_profiles
-from engine_service.graph.preflight.quantization import check_quantization
 from engine_service.graph.preflight.ranges import RangeCheck, axis_names
 from engine_service.graph.preflight.shape_tensors import check_data_dependent_shapes, find_shape_tensors
-from engine_service.graph.preflight.versions import check_version
 from engine_service.graph.preflight.well_formed import check_malformed_nodes, check_wiring
 from engine_service.graph.repair.catalog import repair_steps
 from engine_service.graph.repair.edits import apply_edits
@@ -56,14 +51,14 @@ def preflight(request: PreflightRequest) -> Preflight:
     findings = _guarded("external data", lambda: check_external_data(original.model, request.file_sizes_bytes))
 
     edited = copy_of(original.model)
-    if edit_findings := _guarded("cuts and fixed shapes", lambda: _edit(edited, request)):
+    if edit_findings := _guarded("cuts and fixed shapes", lambda: apply_edits(edited, options)):
         # The other checks would complain of the very nodes and inputs that the edits were meant to change.
         findings += edit_findings + _guarded("precision", lambda: check_precision(original))
         return Preflight(findings=findings, options=normalise_profiles(options, original.inputs, original.inputs, ()))
 
     repaired = copy_of(edited)
     repairs: list[Repair] = []
-    if failure := _guarded("repairs", lambda: _repair(repaired, repairs)):
+    if failure := _guarded("repairs", lambda: repairs.extend(repair_steps(repaired))):
         findings += [replace(finding, severity="warning") for finding in failure]
         repaired, repairs = edited, []
     context = Context(repaired if options.repair else edited, options, target)
@@ -77,16 +72,18 @@ def preflight(request: PreflightRequest) -> Preflight:
         findings += _guarded(name, partial(check, context))
     findings += _guarded("layer names", lambda: check_layer_names(context, [original.model, context.model]))
     if request.samples_path:
-        findings += _guarded("samples", partial(_samples, request.samples_path, context))
+        findings += _guarded(
+            "samples", partial(check_samples, request.samples_path, list(context.inputs.values()), context.options)
+        )
     findings = most_severe_first(findings)
     return Preflight(findings=findings, options=context.options, repairable=bool(repairs) and options.repair)
 
 
-def _guarded(name: str, check: Callable[[], Iterable[Finding]]) -> list[Finding]:
+def _guarded(name: str, check: Callable[[], Iterable[object] | None]) -> list[Finding]:
     """Runs a check. Its refusal becomes a blocker, and a fault of ours stops neither the checks nor the build."""
     findings: list[Finding] = []
     try:
-        findings.extend(check())
+        findings.extend(each for each in check() or () if isinstance(each, Finding))
     except ServiceError as error:
         problem = error.problem
         findings.append(Finding(problem.code, "error", problem.message, problem.hint, problem.evidence))
@@ -94,21 +91,6 @@ def _guarded(name: str, check: Callable[[], Iterable[Finding]]) -> list[Finding]
         message = f"The check of {name} could not finish on this model ({type(error).__name__}: {str(error)[:200]})."
         findings.append(Finding("check-skipped", "warning", message, "The builder will decide."))
     return findings
-
-
-def _edit(model: ModelProto, request: PreflightRequest) -> list[Finding]:
-    apply_edits(model, request.options)
-    return []
-
-
-def _repair(model: ModelProto, repairs: list[Repair]) -> list[Finding]:
-    repairs.extend(repair_steps(model))
-    return []
-
-
-def _samples(path: Path, context: Context) -> list[Finding]:
-    check_samples(path, list(context.inputs.values()), context.options)
-    return []
 
 
 def _node_findings(context: Context) -> list[Finding]:

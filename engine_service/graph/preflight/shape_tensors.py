@@ -6,8 +6,7 @@ from typing import Literal, get_args
 
 from engine_service.findings.operators import STANDARD_OPERATORS
 from engine_service.graph.preflight.context import Context
-from engine_service.graph.preflight.faults import Fault
-from engine_service.graph.preflight.nodes import Node
+from engine_service.graph.preflight.nodes import Fault, Node
 from engine_service.graph.preflight.profiles import is_dynamic
 
 # Operator: the inputs that decide its output's shape.

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 from engine_service.errors import Evidence, Finding
 from engine_service.graph.preflight.context import Context
-from engine_service.graph.preflight.faults import Fault, as_findings
-from engine_service.graph.preflight.nodes import Node
+from engine_service.graph.preflight.nodes import Fault, Node, as_findings
 
 _HINT = "The file is invalid ONNX. Export the model again, or undo the tool that rewrote this node."
 

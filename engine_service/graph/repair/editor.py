@@ -10,7 +10,7 @@ from onnx import ModelProto
 from onnx_graphsurgeon.logger import G_LOGGER
 
 from engine_service.graph.queries import STANDARD_DOMAINS
-from engine_service.graph.repair.inference import inferred_values
+from engine_service.graph.structure import inferred_values
 
 Tensor = Any
 Node = Any
@@ -76,7 +76,7 @@ class GraphEditor:
         return output
 
     def along_axes(self, op: str, tensor: Tensor, axes: Sequence[int], **attributes: Any) -> Tensor:
-        """Axes moved from an attribute to an input, in opset 18 for most reductions and in 13 for the rest."""
+        """Adds a node whose axes became an input, in opset 18 for most reductions and in 13 for the rest."""
         if self.opset >= (18 if op == "ReduceMean" else 13):
             return self.add(op, tensor, self.constant(axes, np.int64), **attributes)
         return self.add(op, tensor, axes=list(axes), **attributes)

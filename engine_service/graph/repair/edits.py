@@ -6,8 +6,7 @@ from engine_service.errors import Evidence, ServiceError, did_you_mean
 from engine_service.findings.wording import count
 from engine_service.graph.contracts import Repair
 from engine_service.graph.describe import tensor_info
-from engine_service.graph.repair.inference import inferred_values
-from engine_service.graph.structure import drop_unused, remove_where, sort_nodes
+from engine_service.graph.structure import drop_unused, inferred_values, remove_where, sort_nodes
 from engine_service.graph.walk import runtime_inputs
 from engine_service.options.build_options import BuildOptions
 from engine_service.options.shape_text import format_shape

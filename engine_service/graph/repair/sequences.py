@@ -9,8 +9,8 @@ import numpy as np
 
 from engine_service.findings.wording import some
 from engine_service.graph.contracts import Repair
+from engine_service.graph.repair.constants import Evaluator
 from engine_service.graph.repair.editor import GraphEditor, Node, Tensor, node_name, optional_input
-from engine_service.graph.repair.evaluation import Evaluator
 
 _MOST_MEMBERS = 4096
 

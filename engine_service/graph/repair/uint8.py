@@ -6,8 +6,8 @@ from onnx import TensorProto
 
 from engine_service.findings.wording import some
 from engine_service.graph.contracts import Repair
+from engine_service.graph.repair.constants import Evaluator
 from engine_service.graph.repair.editor import GraphEditor, Node, Tensor, node_name
-from engine_service.graph.repair.evaluation import Evaluator
 
 # Their result is UINT8 again, and is the same number when computed in FP32.
 _EXACT = {

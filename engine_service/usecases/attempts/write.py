@@ -70,11 +70,6 @@ def current_job(session: Session, key: AttemptKey) -> JobRow:
     return job
 
 
-def require_current(service: Service, key: AttemptKey) -> None:
-    with service.database.read() as session:
-        current_job(session, key)
-
-
 def _renew_lease(service: Service, session: Session, key: AttemptKey, **changes: object) -> Any:
     """Does what `hold_attempt` does in one statement, since each running build comes here twice a second."""
     values = {"key_id": key.attempt_id, "key_sha256": token_sha256(key.token), **changes}

@@ -10,7 +10,7 @@ from typing import Any
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
-from engine_service.options.layer_patterns import LAYER_OPTIONS, matches
+from engine_service.options.build_options import LAYER_OPTIONS, matches
 from engine_service.options.targets import Target
 from engine_service.store.tables import Document, JobRow, ModelRow, TargetRow
 

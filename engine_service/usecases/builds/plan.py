@@ -3,12 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from sqlalchemy.orm import Session
-
 from engine_service.errors import Evidence, Finding, ServiceError
 from engine_service.options.build_options import BuildOptions, merge_options, validate_options
 from engine_service.options.command_line import split_command_line
-from engine_service.options.routing import choose_target
+from engine_service.options.routing import TargetRequirements, choose_target
 from engine_service.options.targets import Target
 from engine_service.options.trtexec import parse_flags
 from engine_service.options.trtexec_flags import UPLOADED_FILES
@@ -32,22 +30,16 @@ def plan_build(service: Service, request: BuildRequest) -> Plan:
     options, notes = read_options(request.options, request.trtexec)
     with service.database.read() as session:
         model = model_view(find_model(session, request.model))
-        target = _choose_target(service, session, request, options)
+    target = route(service, request.target, options)
     for changes, message in _adjustments(options, target):
         options = validate_options(options.non_defaults() | changes)
         notes.append(Finding("flag-adjusted", "info", message, "Check that this is what you meant."))
     return Plan(model, options, target, notes)
 
 
-def route_request(service: Service, request: BuildRequest) -> Target:
-    """Returns the request's target, with every refusal that needs no model."""
-    options, _ = read_options(request.options, request.trtexec)
+def route(service: Service, wanted: str | TargetRequirements | None, options: BuildOptions) -> Target:
     with service.database.read() as session:
-        return _choose_target(service, session, request, options)
-
-
-def _choose_target(service: Service, session: Session, request: BuildRequest, options: BuildOptions) -> Target:
-    return choose_target(known_targets(session), online_workers_by_target(service, session), request.target, options)
+        return choose_target(known_targets(session), online_workers_by_target(service, session), wanted, options)
 
 
 def _adjustments(options: BuildOptions, target: Target) -> Iterator[tuple[dict[str, object], str]]:

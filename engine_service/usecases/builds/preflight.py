@@ -69,13 +69,10 @@ def blocking_problem(findings: list[Finding]) -> Problem | None:
 def with_preflight(service: Service, plan: Plan) -> Plan:
     question = [plan.options.non_defaults(), plan.target.model_dump(mode="json"), PREFLIGHT_VERSION, _RELEASE]
     key = {"model_id": plan.model.id, "question_sha256": hashlib.sha256(json.dumps(question).encode()).hexdigest()}
-    with _turn_for(key["model_id"] + key["question_sha256"]):  # identical requests wait for one answer
-        return _answer(service, plan, key)
-
-
-def _turn_for(question: str) -> threading.Semaphore:
     with _turns_lock:
-        return _turns.setdefault(question, threading.Semaphore())
+        turn = _turns.setdefault(key["model_id"] + key["question_sha256"], threading.Semaphore())
+    with turn:  # identical requests wait for one answer
+        return _answer(service, plan, key)
 
 
 def _answer(service: Service, plan: Plan, key: dict[str, str]) -> Plan:

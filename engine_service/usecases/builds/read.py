@@ -30,6 +30,7 @@ _BUILD_WITH_JOB = (
         joinedload(BuildRow.job).options(joinedload(JobRow.model), joinedload(JobRow.target)),
     )
 )
+_BUILDS_CONSULTED = 5
 
 
 def get_build(service: Service, build_id: str) -> Build:
@@ -158,9 +159,6 @@ def _timing_cache_use(report: Document, headline: Document, target: Target | Non
         return None
     hits = headline["cache_hits"] or (0 if target.version_numbers >= (10,) else None)
     return {**report["timing_cache"], "hits": hits, "tactics_timed": headline["tactics_timed"]}
-
-
-_BUILDS_CONSULTED = 5
 
 
 def queue_position(session: Session, job: JobRow) -> int:

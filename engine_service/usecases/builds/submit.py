@@ -17,7 +17,7 @@ from engine_service.store.database import now
 from engine_service.store.tables import BuildRow, JobFileRow, JobRow, LabelRow, ModelRow, TokenRow
 from engine_service.usecases.builds.cache_key import cache_key, digest, graph_id
 from engine_service.usecases.builds.pins import read_pins
-from engine_service.usecases.builds.plan import Plan, route_request
+from engine_service.usecases.builds.plan import Plan, read_options, route
 from engine_service.usecases.builds.preflight import cleared_plan
 from engine_service.usecases.builds.read import get_build
 from engine_service.usecases.builds.reuse import copy_result, find_stored, judge_again
@@ -194,7 +194,8 @@ def upload_and_submit(service: Service, request: BuildRequest, uploads: Uploads,
 
     After a later refusal the files stay for their grace period, as any upload does: another request may have them too.
     """
-    route_request(service, _with_files(request, dict.fromkeys(uploads.option_files, "0" * 64)))
+    placeholders = _with_files(request, dict.fromkeys(uploads.option_files, "0" * 64))
+    route(service, request.target, read_options(placeholders.options, request.trtexec)[0])
 
     def store(files: dict[str, Iterable[bytes]]) -> dict[str, str]:
         return {name: upload_file(service, content).sha256 for name, content in files.items()}

@@ -22,9 +22,7 @@ class LocalModels(Protocol):
     """The copies of models that the workers in this process keep on the server's disk."""
 
     def adopt(self, sha256: str, onnx_path: Path) -> None: ...
-
     def model_ids(self) -> set[str]: ...
-
     def discard(self, model_ids: Collection[str]) -> None: ...
 
 

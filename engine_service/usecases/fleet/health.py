@@ -39,11 +39,7 @@ class _FleetState(Collector):
             ("queue_depth", "Queued work.", [target.queued for target in targets]),
             ("running", "Running work.", [target.running for target in targets]),
             ("workers", "Workers that are online.", [target.online_workers for target in targets]),
-            (
-                "oldest_wait_seconds",
-                "Age of the oldest queued work.",
-                [waits_s.get(target.id, 0) for target in targets],
-            ),
+            ("oldest_wait_seconds", "Age of the oldest queued work.", [waits_s.get(each.id, 0) for each in targets]),
         ):
             gauge = GaugeMetricFamily(f"engine_service_{name}", help_text, labels=["target"])
             for target, value in zip(targets, values, strict=True):

@@ -24,6 +24,7 @@ _MEMORY_SKIPS = ("workspace", "device-memory")
 # Written out, since a partial index serves no query that has a parameter in this place.
 _IS_USED = TacticUseRow.role == literal_column("'used'")
 _HAS_ITS_RESULT = and_(BuildRow.state == JobRow.state, BuildRow.error.is_(None))
+_LONGEST_HISTORY = 500
 
 
 def _canonical_id(text: str) -> str:
@@ -155,9 +156,6 @@ def missed_tactics(service: Service, build_id: str, limit: int) -> Page[MissedTa
     return Page(items=[MissedTactic(skipped=one, won=other) for one, other in zip(here, elsewhere, strict=True)])
 
 
-_LONGEST_HISTORY = 500
-
-
 def read_layer_history(service: Service, query: TacticQuery) -> LayerHistory:
     """Returns the tactics of a layer, given by its whole name or by an ONNX node in it, over time."""
     if not query.layer:
@@ -181,10 +179,7 @@ def read_layer_history(service: Service, query: TacticQuery) -> LayerHistory:
         builds = builds_by_job(service, session, set(by_job))
     items, previous = [], None
     for job_id, row in reversed(by_job.items()):
-        build, tactic = (
-            builds[job_id][0],
-            (row.tactic_id, row.tactic_name if row.tactic_id is None else None, row.precision),
-        )
+        build, tactic = builds[job_id][0], (row.tactic_id or row.tactic_name, row.precision)
         changed = previous is not None and tactic != previous[1]
         settings: list[dict[str, str]] = (
             [build_settings(each, get_run(service, each.id)) for each in (previous[0], build)]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from sqlalchemy import ColumnElement, exists, select
+from sqlalchemy import exists, select
 from sqlalchemy.orm import Session
 
 from engine_service.errors import ServiceError, did_you_mean
@@ -112,9 +112,8 @@ def add_model_files(service: Service, model_id: str, sha256_by_location: Mapping
 def delete_model(service: Service, model_id: str) -> None:
     with service.transaction() as session:
         model = session.get(ModelRow, model_id, with_for_update=True) or find_model(session, model_id)
-        if _is_used(session, model):
+        if not _remove_if_unused(session, model):
             raise ServiceError("in-use", "Builds still refer to this model.", "Delete its builds first.", status=409)
-        _remove(session, model)
     discard_copies_of_removed_models(service)
 
 
@@ -126,18 +125,17 @@ def discard_copies_of_removed_models(service: Service) -> None:
         service.local_models.discard(copied - stored)
 
 
-def remove_unused_models(session: Session, *conditions: ColumnElement[bool]) -> None:
-    """Removes the matching models that no job uses, counting under the lock that a submission holds."""
-    for model in session.scalars(select(ModelRow).where(*conditions).with_for_update()).all():
-        if not _is_used(session, model):
-            _remove(session, model)
+def remove_unused_model(service: Service, model_id: str, untouched_since: float) -> None:
+    """Removes the model unless a job uses it, which is counted under the lock that a submission holds."""
+    with service.transaction() as session:
+        if (model := session.get(ModelRow, model_id, with_for_update=True)) and model.touched_at <= untouched_since:
+            _remove_if_unused(session, model)
 
 
-def _is_used(session: Session, model: ModelRow) -> bool:
-    return bool(session.scalar(select(exists().where(JobRow.model_id == model.id))))
-
-
-def _remove(session: Session, model: ModelRow) -> None:
+def _remove_if_unused(session: Session, model: ModelRow) -> bool:
+    if session.scalar(select(exists().where(JobRow.model_id == model.id))):
+        return False
     for sha256 in (model.onnx_sha256, model.outline_sha256, *(file.sha256 for file in model.files)):
         release_blob(session, sha256)
     session.delete(model)
+    return True

@@ -8,12 +8,12 @@ from sqlalchemy import delete, func, select
 
 from engine_service.errors import ServiceError
 from engine_service.store.database import now
-from engine_service.store.tables import JobRow, LooseKeyRow, ModelRow, WorkerRow
+from engine_service.store.tables import JobRow, LooseKeyRow, WorkerRow
 from engine_service.usecases.builds.write import remove_build, remove_job
 from engine_service.usecases.core.rows import lock_build
 from engine_service.usecases.core.service import Service
 from engine_service.usecases.logs.imports import IMPORTING
-from engine_service.usecases.models.write import discard_copies_of_removed_models, remove_unused_models
+from engine_service.usecases.models.write import discard_copies_of_removed_models, remove_unused_model
 from engine_service.usecases.storage.retention import plan_removals
 from engine_service.wire.admin import CleanUp, CleanUpRequest
 
@@ -41,8 +41,7 @@ def clean_up(service: Service, request: CleanUpRequest) -> CleanUp:
                 if not (build := lock_build(session, build_id)).pinned:
                     remove_build(session, build)
         for model_id in removals.model_ids:
-            with service.transaction() as session:
-                remove_unused_models(session, ModelRow.id == model_id, ModelRow.touched_at <= spared_since)
+            remove_unused_model(service, model_id, spared_since)
         discard_copies_of_removed_models(service)
         service.blobs.free(removals.blob_sizes_bytes, untouched_since=spared_since)
         service.blobs.clear_loose(spared_since)

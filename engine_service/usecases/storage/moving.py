@@ -11,9 +11,8 @@ from sqlalchemy import JSON, Connection, MetaData, event, func, insert, select, 
 from engine_service.errors import ServiceError
 from engine_service.settings import Settings
 from engine_service.store import tables
-from engine_service.store.checked_reads import BLOB_RECORDS, BadChunk, BlobRecord, is_sound, read_checked
+from engine_service.store.checked_reads import BLOB_RECORDS, BadChunk, BlobRecord, is_sound, list_blobs, read_checked
 from engine_service.store.chunk_stores import ChunkStore
-from engine_service.store.database import Database
 from engine_service.store.marker import holds_listed_blobs, is_same_store, wrong_store
 from engine_service.store.opening import no_installation, open_chunks, open_database_read_only
 from engine_service.store.schema import migrate, stored_revision
@@ -48,7 +47,7 @@ def move_installation(source: Settings, destination: Settings) -> Moved:
         copy = stack.enter_context(closing(Service(destination)))
         copy.blobs.marker.require_at_start()
         is_one_store = is_same_store(copy.blobs.chunks, chunks)
-        blobs = _list_blobs(records)
+        blobs = list_blobs(records)
         lost = [blob for blob in blobs if not _copy_blob(blob, chunks, None if is_one_store else copy.blobs.chunks)]
         if unexpected := [blob.sha256 for blob in lost if not blob.damaged]:
             raise _not_copied(
@@ -77,11 +76,6 @@ def has_content(settings: Settings) -> bool:
 
 def _not_copied(reason: str, hint: str) -> ServiceError:
     return ServiceError("move-failed", f"No records were copied, since {reason}. The original is as it was.", hint)
-
-
-def _list_blobs(records: Database) -> list[BlobRecord]:
-    with records.read() as session:
-        return [BlobRecord(*row) for row in session.execute(BLOB_RECORDS)]
 
 
 def _copy_blob(blob: BlobRecord, source: ChunkStore, destination: ChunkStore | None) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import or_, select
 
-from engine_service.store.checked_reads import BLOB_RECORDS, BlobRecord
+from engine_service.store.checked_reads import BLOB_RECORDS, list_blobs
 from engine_service.store.tables import BlobRow, BuildRow, JobRow, LogRow, ModelRow
 from engine_service.usecases.core.service import Service
 
@@ -32,7 +32,8 @@ def verify_blobs(service: Service) -> Verification:
     """Checks each blob against its SHA-256. It is safe beside a running server."""
     service.blobs.marker.require_at_start()
     result, last_sha256 = Verification(), ""
-    while blobs := _blobs_after(service, last_sha256):
+    in_order = BLOB_RECORDS.order_by(BlobRow.sha256).limit(_BLOBS_PER_QUERY)
+    while blobs := list_blobs(service.database, in_order.where(BlobRow.sha256 > last_sha256)):
         for blob in blobs:
             result.blobs, result.size_bytes = result.blobs + 1, result.size_bytes + blob.size_bytes
             if not service.blobs.verify(blob):
@@ -41,12 +42,6 @@ def verify_blobs(service: Service) -> Verification:
                 result.cleared.append(blob.sha256)
         last_sha256 = blobs[-1].sha256
     return result
-
-
-def _blobs_after(service: Service, sha256: str) -> list[BlobRecord]:
-    following = BLOB_RECORDS.where(BlobRow.sha256 > sha256).order_by(BlobRow.sha256).limit(_BLOBS_PER_QUERY)
-    with service.database.read() as session:
-        return [BlobRecord(*row) for row in session.execute(following)]
 
 
 def _still_damaged(service: Service, sha256: str) -> list[DamagedBlob]:
@@ -63,7 +58,5 @@ def _still_damaged(service: Service, sha256: str) -> list[DamagedBlob]:
 
 def recheck_damaged_blobs(service: Service) -> None:
     """Reads the marked blobs again, so that a wrong mark ends without anyone's help."""
-    with service.database.read() as session:
-        marked = session.execute(BLOB_RECORDS.where(BlobRow.damaged)).all()
-    for row in marked:
-        service.blobs.verify(BlobRecord._make(row))
+    for blob in list_blobs(service.database, BLOB_RECORDS.where(BlobRow.damaged)):
+        service.blobs.verify(blob)

@@ -74,11 +74,8 @@ def rank(cells: list[SweepCell]) -> list[str]:
     for cell in cells:
         build = cell.build
         if build and build.engine and build.options:
-            cell.latency_ms, cell.size_bytes, cell.cosine = (
-                build.latency_ms,
-                build.engine.size_bytes,
-                build.worst_cosine,
-            )
+            cell.latency_ms, cell.cosine = build.latency_ms, build.worst_cosine
+            cell.size_bytes = build.engine.size_bytes
             cell.is_reference = not (build.options.reduced_precisions or build.accuracy or build.measurement)
             if build.missed_checks:
                 cell.best = False

@@ -6,9 +6,9 @@ import sys
 import numpy as np
 import pytest
 
+from engine_service.graph.accuracy.feeds import synthetic_batch
 from engine_service.graph.accuracy.measures import Deviation
 from engine_service.graph.accuracy.samples import check_samples, load_samples
-from engine_service.graph.accuracy.synthetic import synthetic_batch
 from engine_service.graph.contracts import TensorInfo
 from engine_service.options.build_options import BuildOptions
 from tests.graph.precision.preparing import refused, save_samples
