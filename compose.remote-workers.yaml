@@ -1,4 +1,4 @@
-# Opens the password-protected broker to workers on other machines. See docs/deployment.md.
+# Opens the password-protected broker to workers on other machines. See docs/reference/docker.md.
 services:
   valkey:
     ports: ["${BROKER_ADDRESS:?set it in .env to the private address of this host}:${BROKER_PORT:-6379}:6379"]

@@ -1,4 +1,4 @@
-# Run docker/make-env.sh once, then `docker compose up --detach`. See docs/deployment.md.
+# Run docker/make-env.sh once, then `docker compose up --detach`. See docs/reference/docker.md.
 name: engine-service
 
 x-broker-url: &broker-url redis://:${BROKER_PASSWORD:?run docker/make-env.sh}@valkey:6379/0

@@ -1,4 +1,4 @@
-"""Measures the service against its goals, and prints the tables of docs/speed.md. Run it on an idle machine."""
+"""Measures the service, and prints the tables of docs/reference/speed.md. Run it on an idle machine."""
 
 import argparse
 import compileall

@@ -1,4 +1,4 @@
-# Required: a CUDA devel image on Ubuntu 22.04 or later. See docs/deployment.md.
+# Required: a CUDA devel image on Ubuntu 22.04 or later. See docs/reference/docker.md.
 ARG BASE_IMAGE
 FROM ${BASE_IMAGE}
 

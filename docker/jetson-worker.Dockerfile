@@ -1,4 +1,4 @@
-# Required: an image with the TensorRT and CUDA toolkit of the JetPack on the host. See docs/deployment.md.
+# Required: an image with the TensorRT and CUDA toolkit of the JetPack on the host. See docs/reference/docker.md.
 ARG BASE_IMAGE
 FROM ${BASE_IMAGE}
 

@@ -1,68 +1,137 @@
-"""The docs name everything that a user can meet, and their commands work."""
+"""The reference is current, links lead somewhere, and the commands in the tutorial and the guides do what they say."""
 
-import ast
 import os
 import re
 import subprocess
-from dataclasses import fields
+import textwrap
+from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from engine_service.cli.main import cli
-from engine_service.options.build_options import BuildOptions
-from engine_service.settings import Settings
+from scripts import reference
+from tests import models
+from tests.backends import Broker, free_port
+from tests.doubles.hardware import python_with
 from tests.servers import COMMAND, environment
-from workers.settings import WorkerSettings
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = {path: path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
-CODED = {"ServiceError", "Problem", "Finding", "BuildFailure", "Fault", "Cause", "Repair"}
+PAGES = {path: path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/**/*.md"))}
+GUIDES_WITH_THEIR_OWN_TEST = {"ci", "failed-build", "fleet", "jetson", "upgrading"}
 
 
-def codes_in_the_source():
-    for path in (*ROOT.glob("engine_service/**/*.py"), *ROOT.glob("workers/**/*.py")):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Call) and getattr(node.func, "id", None) in CODED:
-                arguments = [*node.args[:2], *(keyword.value for keyword in node.keywords if keyword.arg == "code")]
-                texts = [argument.value for argument in arguments if isinstance(argument, ast.Constant)]
-                yield from (text for text in texts[:1] if re.fullmatch(r"[a-z0-9-]+", str(text)))
+def test_the_generated_pages_are_current():
+    stale = [path.name for path, text in reference.render().items() if PAGES.get(path) != text]
+    assert stale == [], "run `make docs`"
 
 
-def test_every_code_is_documented():
-    codes, text = set(codes_in_the_source()), "".join(PAGES.values())
-    assert len(codes) > 100
-    assert {code for code in codes if f"`{code}`" not in text} == set()
+def test_every_option_has_a_flag_and_every_code_an_explanation():
+    assert [option for option, flags in reference.flags_by_option().items() if not flags] == []
+    rows = re.findall(r"(?m)^\| `(.*?)` \|.*\|(.*)\|$", PAGES[reference.FOLDER / "codes.md"])
+    assert len(rows) > 100 and [code for code, pages in rows if not pages.strip()] == []
 
 
-@pytest.mark.parametrize(
-    ("page", "names"),
-    [
-        ("settings.md", [field.name.upper() for kind in (Settings, WorkerSettings) for field in fields(kind)]),
-        ("options.md", list(BuildOptions.model_fields)),
-        ("cli.md", cli.list_commands(None)),
-    ],
-    ids=["settings", "options", "commands"],
-)
-def test_every_name_is_documented(page, names):
-    assert [name for name in names if not re.search(f"`{name}[` ]", PAGES[ROOT / "docs" / page])] == []
+def anchors(text):
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", text)}
 
 
 def test_links_lead_somewhere():
-    links = [
-        (path.parent / target) for path, text in PAGES.items() for target in re.findall(r"]\((?!http|#)([^)#]+)", text)
+    reached = set()
+    for path, text in PAGES.items():
+        for target, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            reached.add(page := (path.parent / target).resolve() if target else path)
+            assert page.exists() and (not anchor or anchor in anchors(PAGES[page])), (path.name, target, anchor)
+    assert set(ROOT.glob("docs/**/*.md")) <= reached
+
+
+def test_the_files_that_the_architecture_names_exist():
+    paths = re.findall(r"`([\w/]+/[\w.]*)`", PAGES[ROOT / "docs/architecture.md"])
+    assert len(paths) > 40
+    assert [path for path in paths if not ((ROOT / path).exists() or (ROOT / "engine_service" / path).exists())] == []
+
+
+def blocks(page, language):
+    return [
+        textwrap.dedent(block) for block in re.findall(rf"```{language}\n(.*?) *```", PAGES[ROOT / page], re.DOTALL)
     ]
-    assert [link for link in links if not link.exists()] == []
-    assert set(ROOT.glob("docs/*.md")) <= set(links)
 
 
-def test_the_readmes_commands_and_the_python_example_run(server, tmp_path):
-    (commands,) = re.findall(r"```sh\n(.*?)```", PAGES[ROOT / "README.md"], re.DOTALL)
-    (program,) = re.findall(r"```python\n(.*?)```", PAGES[ROOT / "docs/cli.md"], re.DOTALL)
-    (tmp_path / "example.py").write_text(program)
-    settings = environment(url=server.url) | {"PATH": f"{Path(COMMAND).parent}{os.pathsep}{os.environ['PATH']}"}
-    printed = subprocess.check_output(
-        ["sh", "-ec", f"{commands}python example.py"], cwd=tmp_path, env=settings, text=True
-    )
-    assert "(from the cache)" in printed and "fp16 __myl_" in printed
+@pytest.fixture
+def follow(tmp_path):
+    """Runs a page's commands beside the files that the guides speak of, and checks the output that the page shows."""
+    models.small(tmp_path, batch="batch")
+    np.save(tmp_path / "images.npy", np.random.default_rng(0).normal(size=(8, 3, 32, 32)).astype("f"))
+
+    def run(page, variables=(), **settings):
+        script = re.sub(
+            r"(?m)^(.*?) +# exits (\d)$", r"status=0; \1 || status=$?; test $status = \2", "".join(blocks(page, "sh"))
+        )
+        path = {"PATH": f"{Path(COMMAND).parent}{os.pathsep}{os.environ['PATH']}"}
+        done = subprocess.run(
+            ["bash", "-ec", f"trap 'jobs -p | xargs -r kill; wait' EXIT\n{script}"],
+            cwd=tmp_path,
+            env=environment(**{"data_dir": tmp_path / "data"} | settings) | path | dict(variables),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        assert script and done.returncode == 0, done.stdout
+        for line in "".join(blocks(page, "text")).splitlines():
+            assert re.search(".*".join(map(re.escape, line.split("…"))), done.stdout), (line, done.stdout)
+        return done.stdout
+
+    return run
+
+
+def test_the_readme_and_the_python_example(server, follow, tmp_path):
+    assert "(from the cache)" in follow("README.md", url=server.url)
+    (program,) = blocks("docs/reference/client.md", "python")
+    python = Path(COMMAND).with_name("python")
+    printed = subprocess.check_output([python, "-c", program], cwd=tmp_path, env=environment(url=server.url), text=True)
+    assert "fp16 __myl_" in printed and (tmp_path / "example.engine").read_bytes().startswith(b"vtrt")
+
+
+@pytest.mark.slow
+def test_the_tutorial(follow, tmp_path):
+    follow("docs/tutorial.md")
     assert (tmp_path / "example.engine").read_bytes().startswith(b"vtrt")
+
+
+@pytest.mark.parametrize(
+    "name", sorted({path.stem for path in ROOT.glob("docs/guides/*.md")} - GUIDES_WITH_THEIR_OWN_TEST)
+)
+def test_a_guide(server, follow, name):
+    assert "succeeded" in follow(f"docs/guides/{name}.md", url=server.url)
+
+
+def test_the_guide_to_a_failed_build(server, follow):
+    failed = server.client.build(models.LIGHT / "light_squeezenet.onnx", {"workspace_bytes": 2})
+    assert follow("docs/guides/failed-build.md", url=server.url).count(failed.error.code) >= 2
+
+
+def test_the_guide_to_ci(server, follow, tmp_path):
+    baseline = server.client.build(tmp_path / "model.onnx", trtexec="--dim batch=1:4:8")
+    follow("docs/guides/ci.md", {"BASELINE": baseline.id, "COMMIT": "0a1b2c3"}, url=server.url)
+    assert next(server.client.builds(label="commit=0a1b2c3")).pinned
+
+
+def test_the_guide_to_a_jetson(start_server, follow, tmp_path):
+    python = python_with(tmp_path / "python")
+    follow("docs/guides/jetson.md", url=start_server(builder_pythons=python).url, builder_pythons=python)
+    assert (tmp_path / "model.engine").read_bytes().startswith(b"ftrt")
+
+
+def test_the_guide_to_a_fleet(postgres, follow):
+    with closing(Broker()) as broker:
+        port, stores = free_port(), {"POSTGRES_URL": postgres.new_database(), "REDIS_URL": broker.url}
+        assert "succeeded" in follow(
+            "docs/guides/fleet.md", stores | {"PORT": str(port), "SERVER_URL": f"127.0.0.1:{port}"}
+        )
+
+
+@pytest.mark.slow
+def test_the_guide_to_upgrading(unpack_installation, follow):
+    installation = unpack_installation("sqlite")
+    printed = follow("docs/guides/upgrading.md", token=installation.tokens["admin"], **installation.settings)
+    assert "wildcard last" in printed

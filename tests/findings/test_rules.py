@@ -99,7 +99,7 @@ def test_a_log_that_stops_says_where():
 
 
 def test_the_manual_lists_every_code():
-    manual = (Path(__file__).parents[2] / "docs" / "findings.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/findings.md").read_text()
     rules = (*engine_rules.RULES, *log_rules.RULES)
     codes = {getattr(rule, "code", None) or rule.__name__.replace("_", "-") for rule in rules}
     codes |= {cause.code for cause in ALL_CAUSES} | {"repeated-build", "not-a-tensorrt-log", "log-too-large"}

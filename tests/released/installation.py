@@ -1,3 +1,5 @@
+"""A fresh copy of what the release stored."""
+
 import json
 import shutil
 import subprocess

@@ -1,0 +1,233 @@
+"""Writes the reference pages that are drawn from the code. `make docs` runs it, and a test fails if they are stale."""
+
+import ast
+import json
+import re
+from collections import defaultdict
+from dataclasses import fields
+from pathlib import Path
+
+import click
+
+from engine_service.cli.main import cli
+from engine_service.findings.causes import ALL_CAUSES
+from engine_service.findings.log_rules import KNOWN_WARNINGS
+from engine_service.options import trtexec_flags
+from engine_service.options.build_options import BuildOptions
+from engine_service.options.sizes import format_size
+from engine_service.settings import Settings
+from workers.settings import WorkerSettings
+
+ROOT = Path(__file__).resolve().parents[1]
+FOLDER = ROOT / "docs/reference"
+NOTICE = "<!-- Written by `make docs` from the code. Change that, not this page. -->"
+SHARED_FLAGS = {"--json", "--url", "--token", "--data-dir"}
+# Flags that have a reader of their own, and so are in none of the tables.
+OTHER_FLAGS = {
+    "precision": "best",
+    "layer_precisions": "layerPrecisions keep-fp32",
+    "layer_output_types": "layerOutputTypes",
+    "layer_devices": "layerDeviceTypes",
+    "input_formats": "inputIOFormats",
+    "output_formats": "outputIOFormats",
+    "calibration_shapes": "minShapesCalib optShapesCalib maxShapesCalib",
+    "profiles": "minShapes optShapes maxShapes shapes profile",
+    "dims": "dim",
+    "fixed_shapes": "fix-shapes",
+    "min_cosine": "min-cosine",
+    "workspace_bytes": "workspace",
+    "tactic_sources": "tacticSources",
+    "preview_features": "preview",
+    "sparsity": "sparsity=enable",
+    "pin_tactics": "pin-tactics",
+    "version_compatible": "useRuntime=lean",
+    "strip_weights": "stripAllWeights",
+}
+# For each call that gives a code, the positions of the code and of its message.
+CODED_CALLS = {
+    **dict.fromkeys(("ServiceError", "Problem", "BuildFailure"), (0, 1)),
+    **dict.fromkeys(("Finding", "_about_precision"), (0, 2)),
+    "Fault": (1, 3),
+    "Repair": (0, 1),
+}
+
+
+def table(headers, rows):
+    cells = [headers, ["---"] * len(headers), *rows]
+    return "\n".join(
+        "| " + " | ".join(" ".join(str(cell).split()).replace("|", "\\|") for cell in row) + " |" for row in cells
+    )
+
+
+def code(*words):
+    return ", ".join(f"`{word}`" for word in words)
+
+
+def _commands(command, title):
+    children = command.list_commands(None) if isinstance(command, click.Group) else []
+    if command is not cli:
+        yield title, command
+    for name in children:
+        yield from _commands(command.get_command(None, name), f"{title} {name}".strip())
+
+
+def commands_page():
+    yield "# Commands"
+    yield (
+        "Most commands take `--json`, and those that call a server take `--url`, `--token` and `--data-dir`: see "
+        "[clients](client.md). A flag that is named after a [setting](settings.md) is listed there."
+    )
+    settings = {f"--{field.name.replace('_', '-')}" for kind in (Settings, WorkerSettings) for field in fields(kind)}
+    for title, command in _commands(cli, ""):
+        usage = [piece for piece in command.collect_usage_pieces(click.Context(command)) if piece != "[OPTIONS]"]
+        yield f"## {title}\n\n    {' '.join(['engine-service', title, *usage])}\n\n{' '.join(command.help.split())}"
+        options = [each for each in command.params if isinstance(each, click.Option) and not each.hidden]
+        rows = [
+            [code(*each.opts), "" if each.is_flag else code(_value_of(each)), each.help or ""]
+            for each in options
+            if each.opts[0] not in SHARED_FLAGS | settings
+        ]
+        if rows:
+            yield table(["Flag", "Takes", "Meaning"], rows)
+
+
+def _value_of(option):
+    kind = option.type.name.split()[0].upper()
+    return option.metavar or ("|".join(option.type.choices) if isinstance(option.type, click.Choice) else kind)
+
+
+def flags_by_option():
+    flags = defaultdict(list, precision=list(trtexec_flags.PRECISION_SWITCHES))
+    for flag, (option, _) in (trtexec_flags.SWITCHES | trtexec_flags.OWN_SWITCHES | trtexec_flags.CHOICES).items():
+        flags[option].append(flag)
+    for name in ("INTEGERS", "NAME_LISTS", "PLUGIN_LISTS", "UPLOADED_FILES"):
+        for flag, option in getattr(trtexec_flags, name).items():
+            flags[option].append(flag)
+    for pool, option in trtexec_flags.MEMORY_POOLS.items():
+        flags[option].append(f"memPoolSize={pool}:SIZE")
+    return {option: flags[option] + OTHER_FLAGS.get(option, "").split() for option in BuildOptions.model_fields}
+
+
+def _values_of(schema):
+    schema = schema.get("anyOf", [schema])[0]
+    if "enum" in schema:
+        return code(*schema["enum"])
+    return f"list of {_values_of(schema['items'])}" if schema.get("type") == "array" else schema.get("type", "object")
+
+
+def options_page():
+    yield "# Build options"
+    yield "[Writing options](option-syntax.md) explains sizes, shapes and files, and how options and flags combine."
+    flags = flags_by_option()
+    rows = [
+        [
+            code(name),
+            _values_of(schema),
+            code(json.dumps(schema["default"])) if schema["default"] not in (None, [], {}) else "",
+            code(*(f"--{flag}" for flag in flags[name])),
+            schema.get("description", ""),
+        ]
+        for name, schema in BuildOptions.model_json_schema()["properties"].items()
+    ]
+    yield table(["Option", "Values", "Default", "Flags", "Notes"], rows)
+    for title, reasons in (("have no effect", trtexec_flags.NO_EFFECT), ("are refused", trtexec_flags.REFUSED)):
+        grouped = defaultdict(list)
+        for flag, reason in reasons.items():
+            grouped[reason].append(f"--{flag}")
+        yield f"## Flags that {title}"
+        yield table(["Flags", "Why"], [[code(*group), reason] for reason, group in grouped.items()])
+
+
+def _default_of(field):
+    if field.name == "data_dir":
+        return "`~/.local/share/engine-service`"
+    if not field.default:
+        return ""
+    return format_size(field.default) if field.name.endswith("_bytes") else code(str(field.default).removesuffix(".0"))
+
+
+def settings_page():
+    yield "# Settings"
+    yield (
+        "Each setting is a variable with the prefix `ENGINE_SERVICE_`, and a flag: `ENGINE_SERVICE_LEASE_S` or "
+        "`--lease-s`. One that ends in `_BYTES` takes a number of bytes or a size such as `8G`. A request past a limit "
+        "is refused with `limit-exceeded`, and the message names the setting. `HOST`, `PORT` and `WORKERS` are the "
+        "flags of [`serve`](commands.md#serve). Clients and remote workers take `URL` and `TOKEN`."
+    )
+    for title, kind in (("Server", Settings), ("Workers, local or remote", WorkerSettings)):
+        yield f"## {title}"
+        rows = [[code(field.name.upper()), _default_of(field), field.metadata["help"]] for field in fields(kind)]
+        yield table(["Setting", "Default", "Meaning"], rows)
+
+
+def _text_of(node, scope):
+    """Returns the text that an expression makes, with an ellipsis for each part that varies."""
+    if isinstance(node, ast.Constant):
+        return str(node.value)
+    if isinstance(node, ast.JoinedStr):
+        return "".join(_text_of(part, scope) for part in node.values)
+    if isinstance(node, ast.BinOp):
+        return _text_of(node.left, scope) + _text_of(node.right, scope)
+    if isinstance(node, ast.IfExp) and isinstance(node.body, ast.JoinedStr):
+        return _text_of(node.body, scope)
+    if isinstance(node, ast.Name) and (values := [each for each in scope[node.id] if each.end_lineno < node.lineno]):
+        return _text_of(max(values, key=lambda value: value.lineno), scope)
+    return "…"
+
+
+def _assignments(function):
+    scope = defaultdict(list)
+    for node in (node for node in ast.walk(function) if isinstance(node, ast.Assign)):
+        target, value = node.targets[0], node.value
+        is_pair = isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple)
+        for name, part in zip(target.elts, value.elts, strict=False) if is_pair else [(target, value)]:
+            scope[getattr(name, "id", None)].append(part)
+    return scope
+
+
+def messages_by_code():
+    messages = defaultdict(set)
+    for known in (*ALL_CAUSES, *KNOWN_WARNINGS):
+        messages[known.code].add(known.summary)
+    for path in (*ROOT.glob("engine_service/**/*.py"), *ROOT.glob("workers/**/*.py")):
+        for definition in ast.parse(path.read_text(encoding="utf-8")).body:
+            for call in (node for node in ast.walk(definition) if isinstance(node, ast.Call)):
+                if positions := CODED_CALLS.get(getattr(call.func, "id", None)):
+                    given = dict(enumerate(call.args)) | {keyword.arg: keyword.value for keyword in call.keywords}
+                    named, message = (
+                        given.get(positions[0], given.get("code")),
+                        given.get(positions[1], given.get("message")),
+                    )
+                    for each in [named.body, named.orelse] if isinstance(named, ast.IfExp) else [named]:
+                        if isinstance(each, ast.Constant):
+                            messages[each.value].add(
+                                re.sub(r"…[… ]*…", "…", _text_of(message, _assignments(definition)))
+                            )
+    return messages
+
+
+def codes_page():
+    yield "# Codes"
+    yield "The codes of errors, findings and repairs, each with one of its messages and the pages that explain it."
+    texts = {path: path.read_text(encoding="utf-8") for path in sorted(FOLDER.glob("*.md")) if path.stem not in PAGES}
+    rows = [
+        [
+            code(name),
+            max(sorted(messages), key=lambda text: len(text.replace("…", "")[:60]) - text.count("…")),
+            ", ".join(f"[{path.stem}]({path.name})" for path, text in texts.items() if f"`{name}`" in text),
+        ]
+        for name, messages in sorted(messages_by_code().items())
+    ]
+    yield table(["Code", "Says, for example", "See"], rows)
+
+
+PAGES = {"commands": commands_page, "options": options_page, "settings": settings_page, "codes": codes_page}
+
+
+def render():
+    return {FOLDER / f"{name}.md": "\n\n".join([NOTICE, *page()]) + "\n" for name, page in PAGES.items()}
+
+
+if __name__ == "__main__":
+    for destination, content in render().items():
+        destination.write_text(content, encoding="utf-8")
