@@ -10,6 +10,7 @@ import pytest
 from fastapi import Request
 
 from engine_service.api.access import Access, is_loopback
+from engine_service.api.routing import routers_in
 from engine_service.errors import ServiceError
 from engine_service.settings import Settings
 from engine_service.usecases.core.service import Service
@@ -64,6 +65,19 @@ def test_every_route_with_every_role(guarded):
     assert call(guarded, "head", "/api/v1/builds/x/engine").status_code == 401
     refusal(call(guarded, "post", "/api/v1/builds", guarded.tokens["read"], files={"model": b"x"}), 403, "forbidden")
     assert [call(guarded, "get", path).status_code for path in PUBLIC] == [200, 200]
+
+
+def test_every_page_asks_for_a_token(guarded):
+    routes = [route for router in routers_in("engine_service.dashboard.pages") for route in router.routes]
+    assert len(routes) > 15
+    answered = {
+        route.path
+        for route in routes
+        for method in route.methods
+        if (answer := call(guarded, method, re.sub(r"{\w+}", "x", route.path))).status_code != 401
+        and "sign-in?" not in answer.headers.get("location", "")
+    }
+    assert answered <= {"/sign-in", "/sign-out", "/example.onnx"}
 
 
 @pytest.mark.parametrize("route", ["/models", "/builds"])
