@@ -1,7 +1,7 @@
 """Blobs as objects in S3-compatible storage or in a folder."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from datetime import timedelta
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -68,8 +68,13 @@ class ObjectChunks:
                 return
 
     def delete(self, storage_key: str) -> None:
-        with self._failures(), suppress(FileNotFoundError):
-            obstore.delete(self._store, storage_key)
+        with self._failures():
+            try:
+                obstore.delete(self._store, storage_key)
+            except FileNotFoundError:
+                if not self._folder:  # a 404 may be a passing fault; only a delete that succeeds proves it gone
+                    obstore.put(self._store, storage_key, b"")
+                    obstore.delete(self._store, storage_key)
         for number in (1, 2) if self._folder else ():  # what obstore was writing when its process was killed
             Path(f"{self._folder}/{storage_key}#{number}").unlink(missing_ok=True)
 

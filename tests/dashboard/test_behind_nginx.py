@@ -62,6 +62,7 @@ def test_clients_workers_and_the_dashboard_work_under_a_sub_path(guarded, tmp_pa
             build = client.wait(page.url.rpartition("/")[2])
             assert client.download_engine(build.id, tmp_path).stat().st_size > 1 << 20
             expect(page.get_by_role("link", name="Download engine").first).to_be_visible()
+            client.submit(build.model.id, labels={"team": "vision", "sweep": "none"})  # labels are links too
             tabs = [f"/builds/{build.id}{tab}" for tab in ("", "/layers", "/layers?layer=0", "/graph", "/log")]
             for path in (
                 *tabs,

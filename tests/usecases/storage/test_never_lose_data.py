@@ -73,6 +73,16 @@ def test_one_bad_answer_from_s3_is_read_again(s3, tmp_path, monkeypatch, method,
             assert (b"".join(service.blobs.read(staged.sha256)), faults) == (b"engine", [])
 
 
+def test_a_404_to_a_delete_leaves_no_object_behind(s3, tmp_path, monkeypatch):
+    with closing(FlakyS3(s3)) as flaky:
+        monkeypatch.setenv("AWS_ENDPOINT", flaky.endpoint)
+        with Server(tmp_path, blob_url=s3.new_bucket()).stores() as service:
+            faults = [404]
+            with service.blobs.stage([b"never adopted"]) as staged:
+                flaky.fault = lambda asked, _: faults.pop() if faults and asked in ("DELETE", "POST") else None
+            assert (faults, list(service.blobs.chunks.read(staged.storage_key, range(1)))) == ([], [])
+
+
 def test_verify_finds_damage_and_clears_wrong_marks(server, client, tmp_path):
     build = client.build(models.small(tmp_path))
     path = server.blobs / storage_key(server, build.engine.sha256)
