@@ -18,28 +18,28 @@ class Found:
 
 @dataclass
 class ListDevices:
-    function: ClassVar = "cuda:list_devices"
-    result_type: ClassVar = Found
+    function: ClassVar[str] = "cuda:list_devices"
+    result_type: ClassVar[type[Found]] = Found
 
 
 @dataclass
 class ListRuntimes:
-    function: ClassVar = "probe:list_runtimes"
-    result_type: ClassVar = Found
+    function: ClassVar[str] = "probe:list_runtimes"
+    result_type: ClassVar[type[Found]] = Found
 
 
 @dataclass
 class ProbeBuilder:
-    function: ClassVar = "probe:probe"
-    result_type: ClassVar = Found
+    function: ClassVar[str] = "probe:probe"
+    result_type: ClassVar[type[Found]] = Found
     builder: str
     device: dict[str, Any] | None
 
 
 @dataclass
 class ProbePlugin:
-    function: ClassVar = "probe:probe_plugin"
-    result_type: ClassVar = Found
+    function: ClassVar[str] = "probe:probe_plugin"
+    result_type: ClassVar[type[Found]] = Found
     builder: str
     path: str
 
@@ -70,8 +70,8 @@ class Built:
 
 @dataclass
 class Build(Setup):
-    function: ClassVar = "build:build"
-    result_type: ClassVar = Built
+    function: ClassVar[str] = "build:build"
+    result_type: ClassVar[type[Built]] = Built
     model_path: str
     fp32_nodes: list[str]
     pins: list[dict[str, Any]]
@@ -87,11 +87,11 @@ class Measured:
 
 @dataclass
 class Measure(Setup):
-    function: ClassVar = "measure:measure"
-    result_type: ClassVar = Measured
+    function: ClassVar[str] = "measure:measure"
+    result_type: ClassVar[type[Measured]] = Measured
 
 
 @dataclass
 class MergeCaches(Setup):
-    function: ClassVar = "timing_cache:merge_caches"
-    result_type: ClassVar = type(None)
+    function: ClassVar[str] = "timing_cache:merge_caches"
+    result_type: ClassVar[type[None]] = type(None)
