@@ -22,6 +22,18 @@ class Evidence:
 
 
 @dataclass(slots=True)
+class Fix:
+    """Options that get round a problem, at a price that the user must agree to."""
+
+    options: dict[str, Any]
+    """Typed options, which replace the request's own of the same names."""
+    flags: str
+    """The same, as one would type it."""
+    effect: str
+    """What is different about the engine, and what the user must then do."""
+
+
+@dataclass(slots=True)
 class Problem:
     """Why a request was refused or a build failed."""
 
@@ -29,11 +41,13 @@ class Problem:
     message: str
     hint: str
     evidence: list[Evidence] = field(default_factory=list)
+    fix: Fix | None = None
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Problem":
         evidence = [Evidence(**item) for item in document.get("evidence", ())]
-        return cls(document["code"], document["message"], document["hint"], evidence)
+        fix = Fix(**document["fix"]) if document.get("fix") else None
+        return cls(document["code"], document["message"], document["hint"], evidence, fix)
 
 
 @dataclass(slots=True)
@@ -45,11 +59,13 @@ class Finding:
     message: str
     hint: str
     evidence: list[Evidence] = field(default_factory=list)
+    fix: Fix | None = None
 
 
 def first_error(findings: Iterable[Finding]) -> Problem | None:
     """Returns the first finding whose severity is `error`, as the reason for a refusal or failure."""
-    return next((Problem(f.code, f.message, f.hint, f.evidence) for f in findings if f.severity == "error"), None)
+    errors = (each for each in findings if each.severity == "error")
+    return next((Problem(each.code, each.message, each.hint, each.evidence, each.fix) for each in errors), None)
 
 
 def most_severe_first(findings: Iterable[Finding]) -> list[Finding]:
@@ -68,7 +84,9 @@ class ServiceError(Exception):
 
     @classmethod
     def of(cls, problem: Problem, *, status: int = 422) -> "ServiceError":
-        return cls(problem.code, problem.message, problem.hint, problem.evidence, status=status)
+        error = cls(problem.code, problem.message, problem.hint, problem.evidence, status=status)
+        error.problem.fix = problem.fix
+        return error
 
 
 class ServerUnreachable(ServiceError):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine_service.children.tasks import ChildDied, run_task
-from engine_service.errors import Finding, ServiceError, first_error
+from engine_service.errors import Finding, Problem, ServiceError, first_error
 from engine_service.files import file_sha256
 from engine_service.graph.contracts import Preparation, PrepareRequest
 from engine_service.wire.builds import TimingCacheUse
@@ -44,22 +44,43 @@ def run_pipeline(attempt: Attempt, models: ModelCache, results: Results) -> None
         inputs = {
             name: attempt.download(file, attempt.path(f"given-{name}")) for name, file in assignment.input_files.items()
         }
-        stored = _fetch_stored_engine(attempt)
-        # The builder judges the model as it is first, so that nothing is repaired without need.
-        repair = bool(stored and assignment.stored_engine and assignment.stored_engine.was_repaired)
-        while results.engine is None:
-            results.preparation = _prepare(attempt, model_path, inputs, repair=repair)
-            _raise_any_error(results.preparation.findings)
-            try:
-                results.engine = stored or _build(attempt, model_path, inputs, results.preparation)
-            except ServiceError as error:
-                if repair or not assignment.repairable or error.problem.code not in REFUSAL_CODES:
-                    raise
-                attempt.say(f"Refused as it is ({error.problem.code}); trying the repairs that fit.")
-                repair = True
+        results.engine = _prepare_and_build(attempt, model_path, inputs, results)
         assert results.preparation is not None
         results.check = measure_engine(attempt, results.engine.facts, results.preparation)
         _raise_any_error(results.check.findings)
+
+
+def _prepare_and_build(attempt: Attempt, model_path: Path, inputs: Mapping[str, Path], results: Results) -> Engine:
+    """Builds the model with the fewest repairs: none unless they are sure to be needed, and more after each refusal."""
+    assignment, stored = attempt.client.assignment, _fetch_stored_engine(attempt)
+    was_repaired = stored and assignment.stored_engine and assignment.stored_engine.was_repaired
+    refused: frozenset[str] | None = frozenset() if assignment.repair_first or was_repaired else None
+    results.preparation = preparation = _prepare(attempt, model_path, inputs, refused)
+    while True:
+        _raise_any_error(preparation.findings)
+        try:
+            return stored or _build(attempt, model_path, inputs, preparation)
+        except ServiceError as error:
+            named = _operators_to_blame(error.problem, preparation)
+            has_more_to_try = not named <= (refused or frozenset()) or (refused is None and assignment.repairable)
+            if not (attempt.options.repair and error.problem.code in REFUSAL_CODES and has_more_to_try):
+                raise
+            refused = named.union(refused or ())
+            further = _prepare(attempt, model_path, inputs, refused)
+            if _changes(further) == _changes(preparation):
+                raise
+            attempt.say(f"Refused as it is ({error.problem.code}); trying the repairs that fit.")
+            results.preparation = preparation = further
+
+
+def _operators_to_blame(refusal: Problem, preparation: Preparation) -> frozenset[str]:
+    if refusal.code == "parse-failed":
+        return frozenset(str(item.subject) for item in refusal.evidence)
+    return frozenset(["Attention"] if preparation.decomposes_attention else [])  # past parsing, no node is named
+
+
+def _changes(preparation: Preparation) -> list[tuple[str, list[str]]]:
+    return [(repair.code, repair.nodes) for repair in preparation.repairs]
 
 
 def _raise_any_error(findings: list[Finding]) -> None:
@@ -95,9 +116,11 @@ def _fetch_stored_engine(attempt: Attempt) -> Engine | None:
     )
 
 
-def _prepare(attempt: Attempt, model_path: Path, inputs: Mapping[str, Path], *, repair: bool) -> Preparation:
-    """Edits, repairs, converts and checks the graph, as far as the options ask for any of that."""
-    options, target = attempt.options, attempt.installation.target
+def _prepare(
+    attempt: Attempt, model_path: Path, inputs: Mapping[str, Path], refused: frozenset[str] | None
+) -> Preparation:
+    """Edits, converts and checks the graph as the options ask, and repairs it unless `refused` operators is None."""
+    options, target, repair = attempt.options, attempt.installation.target, refused is not None
     types_asked = any(entry.type for entry in (*options.input_formats, *options.output_formats))
     rewrites = options.reduced_precisions or (
         target.is_strongly_typed(options) and (types_asked or options.layer_precisions)
@@ -110,6 +133,7 @@ def _prepare(attempt: Attempt, model_path: Path, inputs: Mapping[str, Path], *, 
         options=options,
         target=target,
         repair=repair,
+        refused_operators=sorted(refused or ()),
         samples_path=inputs.get("samples"),
         export_batches=bool(calibrates) or reason_not_to_measure(attempt) is None,
     )
@@ -131,6 +155,7 @@ def _build(attempt: Attempt, model_path: Path, inputs: Mapping[str, Path], prepa
             **attempt.setup(files, preparation.batches),
             model_path=str(preparation.model_path or model_path),
             fp32_nodes=preparation.fp32_nodes,
+            decomposable_attention=preparation.decomposes_attention,
             pins=[pin.model_dump() for pin in attempt.client.assignment.pins],
         )
 

@@ -36,7 +36,11 @@ def describe_problem(heading: str, problem: Problem) -> str:
     for evidence in [item for item in problem.evidence if item.text not in problem.message][:_MOST_EVIDENCE_LINES]:
         place = f"line {evidence.line}" if evidence.line else evidence.subject
         lines.append(f"    {place}: {evidence.text}" if place else f"    {evidence.text}")
-    return "\n".join([*lines, f"  -> {problem.hint}"])
+    lines.append(f"  -> {problem.hint}")
+    if fix := problem.fix:
+        flags = "those flags" if fix.flags in problem.hint else fix.flags
+        lines.append(f"  -> `build --fix` builds with {flags}. {fix.effect}")
+    return "\n".join(lines)
 
 
 def print_error(problem: Problem, *, as_json: bool) -> None:

@@ -83,10 +83,12 @@ class Client:
         timeout_s: float | None = None,
         cache: bool = True,
         preflight: bool = True,
+        fix: bool = False,
     ) -> Build:
         """Uploads, submits and waits. A build that fails is returned, not raised: look at its `state`."""
         request = self._request(BuildRequest, locals() | {"model": self.upload_model(path)})
-        return self.wait(self.documents.submit(request)["id"])
+        build = self.wait(self.documents.submit(request)["id"])
+        return self.wait(self.retry(build.id, fix=True).id) if fix and build.error and build.error.fix else build
 
     def submit(
         self,
@@ -101,6 +103,7 @@ class Client:
         timeout_s: float | None = None,
         cache: bool = True,
         preflight: bool = True,
+        fix: bool = False,
         idempotency_key: str | None = None,
     ) -> Build:
         """Requests a build of an uploaded model, and returns at once. `BuildRequest` explains the keywords."""
@@ -119,6 +122,7 @@ class Client:
         timeout_s: float | None = None,
         cache: bool = True,
         preflight: bool = True,
+        fix: bool = False,
     ) -> Check:
         """Runs preflight for what `submit` would request, and builds nothing."""
         return Check.model_validate(self.documents.check(self._request(BuildRequest, locals())))
@@ -184,8 +188,9 @@ class Client:
     def cancel(self, build_id: str) -> Build:
         return Build.model_validate(self.documents.cancel(build_id))
 
-    def retry(self, build_id: str) -> Build:
-        return Build.model_validate(self.documents.retry(build_id))
+    def retry(self, build_id: str, *, fix: bool = False) -> Build:
+        """Sends a build's request again; with `fix`, changed by the fix that its error carries."""
+        return Build.model_validate(self.documents.retry(build_id, fix=fix))
 
     def pin(self, build_id: str, *, pinned: bool = True) -> Build:
         return Build.model_validate(self.transport.request("PUT" if pinned else "DELETE", build_path(build_id, "/pin")))
@@ -323,6 +328,7 @@ class Client:
         timeout_s: float | None = None,
         cache: bool = True,
         preflight: bool = True,
+        fix: bool = False,
         preview: bool = False,
     ) -> Sweep:
         """Requests a build for each combination of the matrix's values, and returns at once."""

@@ -81,8 +81,8 @@ class DocumentClient:
     def cancel(self, build_id: str) -> Document:
         return self._ask("POST", build_path(build_id, "/cancel"))
 
-    def retry(self, build_id: str) -> Document:
-        return dict(self.transport.create(build_path(build_id, "/retry")))
+    def retry(self, build_id: str, *, fix: bool = False) -> Document:
+        return dict(self.transport.create(build_path(build_id, "/retry?fix=true" if fix else "/retry")))
 
     def manifest(self, build_id: str) -> Document:
         return self._ask("GET", build_path(build_id, "/manifest"))

@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from engine_service.errors import Fix
+
 
 @dataclass(frozen=True, slots=True)
 class Cause:
@@ -10,6 +12,7 @@ class Cause:
     summary: str
     hint: str
     pattern: str = ""
+    fix: Fix | None = None
 
 
 UNSUPPORTED_OP = Cause(
@@ -153,6 +156,7 @@ CAUSES = (
         "No tactic fits in the workspace",
         "Raise the limit with --memPoolSize=workspace:N, or leave it unset.",
         r"within workspace limit|Exceeded mem budget",
+        Fix({"workspace_bytes": None}, "no workspace limit", "The engine may need more memory than the limit allowed."),
     ),
     NO_IMPLEMENTATION,
     OUT_OF_MEMORY,

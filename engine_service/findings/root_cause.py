@@ -52,7 +52,7 @@ def root_cause(run: Run) -> Problem | None:
     elif node:
         place = f" ({node})"
     reason = _reason(error.text).removeprefix(f"{node}: ")
-    problem = Problem(cause.code, f"{cause.summary}{place}: {reason}", cause.hint)
+    problem = Problem(cause.code, f"{cause.summary}{place}: {reason}", cause.hint, fix=cause.fix)
     problem.evidence = [_quote(error, node)]
     if node_error and node_error is not error:
         problem.evidence.append(_quote(node_error, node))

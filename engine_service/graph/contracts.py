@@ -9,12 +9,14 @@ from engine_service.errors import Finding
 from engine_service.options.build_options import BuildOptions
 from engine_service.options.targets import Target
 
-REWRITE_VERSION = 2
+REWRITE_VERSION = 3
 """Raise it when a change alters a prepared model. Engines built from an earlier version's are then not reused."""
-PREFLIGHT_VERSION = 3
+PREFLIGHT_VERSION = 4
 """Raise it when a change alters what preflight answers, since those answers are stored."""
 EDIT_CODES = ("model-cut", "shapes-fixed")
 """Of the changes that are listed among a build's repairs, those that the user asked for."""
+DECOMPOSED_ATTENTION = "attention-decomposed"
+"""The repair that changes no node, but lets the builder split Attention where it has no fused kernel."""
 
 
 class TensorInfo(BaseModel):
@@ -78,6 +80,8 @@ class Preflight(BaseModel):
     """With `dims` expanded into profiles, and without shapes that only repeat what the model says."""
     repairable: bool = False
     """The model has a fault that a repair can mend, should the builder reject it."""
+    repair_first: bool = False
+    """The builder is sure to refuse the model as it is, or to misread it."""
 
     @property
     def is_complete(self) -> bool:
@@ -153,6 +157,10 @@ class Preparation(BaseModel):
     no_reference_reason: str | None = None
     """Why no batch has expected outputs."""
 
+    @property
+    def decomposes_attention(self) -> bool:
+        return any(repair.code == DECOMPOSED_ATTENTION for repair in self.repairs)
+
 
 class PrepareRequest(BaseModel):
     function: ClassVar = "engine_service.graph.prepare:prepare"
@@ -164,7 +172,9 @@ class PrepareRequest(BaseModel):
     options: BuildOptions
     target: Target
     repair: bool
-    """The builder has rejected the model as it is."""
+    """The builder has refused the model as it is, or is sure to."""
+    refused_operators: list[str] = []
+    """Those that the builder named when it refused."""
     samples_path: Path | None = None
     export_batches: bool = False
     """The builder's process will calibrate or run the engine, and needs inputs and reference outputs."""

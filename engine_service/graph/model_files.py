@@ -64,10 +64,13 @@ class WeightStore:
 
     def tensor(self, values: NDArray[Any], name: str) -> TensorProto:
         tensor = TensorProto(name=name, dims=values.shape, data_type=helper.np_dtype_to_tensor_dtype(values.dtype))
+        content = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+        if tensor.data_type == TensorProto.INT4:  # NumPy gives each a byte
+            content = memoryview(numpy_helper.from_array(values).raw_data)
         if is_weight(tensor):
-            _append(self._path, tensor, [np.ascontiguousarray(values).reshape(-1).view(np.uint8).data])
+            _append(self._path, tensor, [content])
         else:
-            tensor.raw_data = values.tobytes()
+            tensor.raw_data = content.tobytes()
         return tensor
 
     def save(self, model: ModelProto, path: Path) -> None:

@@ -10,11 +10,12 @@ from engine_service.graph.accuracy.equivalence import Baseline
 from engine_service.graph.accuracy.export import export_batches
 from engine_service.graph.accuracy.feeds import Feeds
 from engine_service.graph.accuracy.threshold import CHECK_IS_OFF, not_run
-from engine_service.graph.contracts import Preparation, PrepareRequest
+from engine_service.graph.contracts import DECOMPOSED_ATTENTION, Preparation, PrepareRequest
 from engine_service.graph.model_files import WeightStore, copy_of
 from engine_service.graph.precision.convert import advise_builder, convert, wants_rewrite
-from engine_service.graph.repair.catalog import repair_steps
+from engine_service.graph.preflight.context import Context
 from engine_service.graph.repair.edits import apply_edits
+from engine_service.graph.repair.lower import lower
 from engine_service.options.reproduce import PREPARED_MODEL_FILENAME
 
 
@@ -25,8 +26,9 @@ def prepare(request: PrepareRequest) -> Preparation:
         store = WeightStore(Path(scratch))
         model = store.load(request.model_path)
         feeds = _edit(model, request, store, preparation)
-        origins = _repair(model, feeds, store, preparation) if request.repair else {}
-        model = store.without_weights(model)
+        model, origins = store.without_weights(model), dict[str, str]()
+        if request.repair:
+            model, origins = _repair(model, request, feeds, store, preparation)
         if feeds.kind == "samples" and request.options.check_accuracy and (fatal := check_finite(model, feeds, store)):
             preparation.findings += fatal
             return preparation
@@ -55,16 +57,16 @@ def _edit(model: ModelProto, request: PrepareRequest, store: WeightStore, prepar
     return feeds
 
 
-def _repair(model: ModelProto, feeds: Feeds, store: WeightStore, preparation: Preparation) -> dict[str, str]:
-    """Returns, for each new node, the name of the one that it stands for; `GraphEditor` names it after that."""
-    unrepaired = store.without_weights(copy_of(model))
-    baseline = None
-    for repair in repair_steps(model):
-        baseline = baseline or Baseline.before_repairs(unrepaired, feeds, store)
-        preparation.findings += baseline.check(model, [repair])
-        preparation.repairs.append(repair)
-    old_names = {node.name for node in unrepaired.graph.node}
-    return {node.name: node.name.rpartition("/")[0] for node in model.graph.node if node.name not in old_names}
+def _repair(
+    model: ModelProto, request: PrepareRequest, feeds: Feeds, store: WeightStore, preparation: Preparation
+) -> tuple[ModelProto, dict[str, str]]:
+    """Returns the repaired model, and for each new node the name of the one that it stands for."""
+    lowering = lower(Context(model, request.options, request.target), store, request.refused_operators)
+    repaired = lowering.context.model
+    if rewrites := [repair for repair in lowering.repairs if repair.code != DECOMPOSED_ATTENTION]:
+        preparation.findings += Baseline.before_repairs(model, feeds, store).check(repaired, rewrites)
+    preparation.repairs += lowering.repairs
+    return repaired, lowering.origins
 
 
 def _set_precision(

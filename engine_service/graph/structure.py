@@ -123,13 +123,14 @@ def constant_value(node: NodeProto) -> TensorProto | None:
     return attribute.t if attribute.name == "value" else None
 
 
-def name_nodes(model: ModelProto) -> set[str]:
+def name_nodes(model: ModelProto, *, uniquely: bool = False) -> set[str]:
     """Names each nameless node after its output, so that findings and the builder can refer to it."""
-    names, given = Names(model), set()
+    names, given, seen = Names(model), set(), set()
     for node in nested_nodes(model.graph.node):
-        if not node.name:
+        if not node.name or (uniquely and node.name in seen):
             node.name = names.new(f"node_of_{next(filter(None, node.output), node.op_type)}")
             given.add(node.name)
+        seen.add(node.name)
     return given
 
 

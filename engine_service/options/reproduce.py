@@ -32,10 +32,10 @@ def trtexec_line(options: BuildOptions, target: Target, model_filename: str, *, 
 def shape_flags(profile: Profile, suffix: str = "") -> Iterator[str]:
     for bound in ("min", "opt", "max") if profile else ():
         shapes = {name: format_shape(getattr(shape_range, bound)) for name, shape_range in profile.items()}
-        yield f"--{bound}Shapes{suffix}={_named(shapes)}"
+        yield f"--{bound}Shapes{suffix}={named_values(shapes)}"
 
 
-def _named(values: Mapping[str, str]) -> str:
+def named_values(values: Mapping[str, str]) -> str:
     return ",".join(f"'{name}':{value}" if ":" in name else f"{name}:{value}" for name, value in values.items())
 
 
@@ -49,10 +49,10 @@ def _precision_flags(options: BuildOptions, target: Target) -> Iterator[str]:
     if options.calibration_cache or (options.samples and "int8" in options.precision):
         yield "--calib=calibration.cache"
     if options.layer_precisions:
-        yield f"--layerPrecisions={_named(options.layer_precisions)}"
+        yield f"--layerPrecisions={named_values(options.layer_precisions)}"
     if options.layer_output_types:
         types = {layer: "+".join(names) for layer, names in options.layer_output_types.items()}
-        yield f"--layerOutputTypes={_named(types)}"
+        yield f"--layerOutputTypes={named_values(types)}"
 
 
 def _table_flags(options: BuildOptions, target: Target) -> Iterator[str]:
@@ -86,7 +86,7 @@ def _memory_flags(options: BuildOptions) -> Iterator[str]:
         if (size_bytes := getattr(options, option)) is not None
     }
     if sizes_mib:
-        yield f"--memPoolSize={_named(sizes_mib)}"
+        yield f"--memPoolSize={named_values(sizes_mib)}"
 
 
 def _list_flags(options: BuildOptions, target: Target) -> Iterator[str]:
@@ -99,7 +99,7 @@ def _list_flags(options: BuildOptions, target: Target) -> Iterator[str]:
         if toggles:
             yield f"--{flag}=" + ",".join(f"{'+' if is_on else '-'}{name}" for name, is_on in toggles.items())
     if options.layer_devices:
-        yield f"--layerDeviceTypes={_named(options.layer_devices)}"
+        yield f"--layerDeviceTypes={named_values(options.layer_devices)}"
     if options.debug_tensors:
         yield f"--markDebug={','.join(options.debug_tensors)}"
     if options.compute_capabilities:

@@ -133,6 +133,7 @@ class _FlagReader:
             "shapes": lambda _, value: self._inference_shapes.update(_named_shapes(value)),
             "sparsity": self._read_sparsity,
             "useRuntime": self._read_runtime,
+            "decomposableAttentions": self._read_decomposable,
             "dim": self._read_axes,
             "fix-shapes": lambda _, value: self._options.setdefault("fixed_shapes", {}).update(_named_shapes(value)),
             "keep-fp32": self._read_fp32_nodes,
@@ -292,6 +293,10 @@ class _FlagReader:
                 "'force' overwrites weights with zeros and ruins the results; prune the model and use 'enable'"
             )
         self._set("sparsity", mode == "enable")
+
+    def _read_decomposable(self, *_: str) -> None:
+        self._set("repair", True)  # decomposing is a repair, so --no-repair contradicts the flag
+        self._note("Any attention that has no fused kernel is decomposed, not only those that the flag names.")
 
     def _read_runtime(self, flag: str, value: str) -> None:
         if _choose(value, {name: name for name in ("full", "lean", "dispatch")}) == "full":

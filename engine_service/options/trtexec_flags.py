@@ -136,6 +136,5 @@ REFUSED = (
     | _each("setBuildRoute saveAllEngines", "it belongs to trtexec's tuner, which this service does not run")
     | _each("ignoreParsedPluginLibs", "the parser's own plugin libraries are always kept; leave the flag out")
     | _each("loadEngine", "it loads an engine instead of building one; give the ONNX model")
-    | _each("decomposableAttentions", "marking attention layers is not offered here; leave the flag out")
 )
 TUNER_PREFIXES = ("tune", "tuning")

@@ -5,7 +5,7 @@ A build is one request. A job is the work and its result, which identical reques
 
 from typing import Any, ClassVar
 
-from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, LargeBinary, MetaData, Text, text
+from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, LargeBinary, MetaData, Text, false, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 Document = dict[str, Any]
@@ -163,6 +163,7 @@ class JobRow(Base):
     options: Mapped[Document | None]
     pins: Mapped[list[Any] | None] = mapped_column(deferred=True)
     repairable: Mapped[bool] = mapped_column(default=False)
+    repair_first: Mapped[bool] = mapped_column(default=False, server_default=false())
     priority: Mapped[int] = mapped_column(default=0)
     timeout_s: Mapped[float | None]
     cancel_requested: Mapped[bool] = mapped_column(default=False)

@@ -64,6 +64,8 @@ class BuildRequest(RequestBody):
     """False builds anew, even if the engine is stored or being built."""
     preflight: bool = True
     """False sends the model to the builder in spite of preflight's blockers."""
+    fix: bool = False
+    """True applies the fixes that blockers carry, although they change the engine's inputs or outputs."""
 
     def as_given(self) -> dict[str, Any]:
         """Returns the request as JSON, keeping each option that was chosen, even where that is its default."""

@@ -55,6 +55,7 @@ class Assignment(BaseModel):
     """By the option that names them."""
     options: BuildOptions
     repairable: bool
+    repair_first: bool = False
     pins: list[Pin]
     timeout_s: float
     lease_s: float

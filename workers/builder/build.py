@@ -14,7 +14,8 @@ from .cuda import cuda_context
 from .dla import place_layers, select_dla
 from .engine_file import build_to_file, check_header
 from .failure import BuildFailure, not_honoured, read_back
-from .network import apply_formats, inputs_of, mark_debug_tensors, outputs_of
+from .network import allow_decomposed_attention, apply_formats, inputs_of, mark_debug_tensors, outputs_of
+from .origins import LayerOrigins, refused_operators
 from .pinning import TacticTable, make_selector
 from .precision import invent_ranges, is_quantized, set_precision
 from .profiles import add_profiles
@@ -45,6 +46,7 @@ class _Build:
         self.network = self.builder.create_network(self.dialect.network_flags(session.is_strongly_typed))
         self.parser = session.trt.OnnxParser(self.network, session.logger)
         self.engine_path = session.work_dir / ENGINE_FILENAME
+        self._origins = LayerOrigins(self.network)
         self._calibration: Any = None
         self._borrowed: list[Any] = []
 
@@ -99,13 +101,17 @@ class _Build:
 
     def _parse(self) -> None:
         self.session.show_phase("Parsing the model")
-        if self.parser.parse_from_file(self.task.model_path):
+        logger = self.session.logger
+        logger.listener = self._origins.read
+        is_parsed = self.parser.parse_from_file(self.task.model_path)
+        logger.listener = None
+        if is_parsed:
             return
         errors = [str(self.parser.get_error(index)) for index in range(self.parser.num_errors)]
         for error in errors:
             say(error, "E")
         message = f"The ONNX parser rejected the model: {errors[0] if errors else 'it gave no reason'}"
-        raise BuildFailure("parse-failed", message, _SEE_LOG)
+        raise BuildFailure("parse-failed", message, _SEE_LOG, refused_operators(logger.errors))
 
     def _embed_plugins(self) -> None:
         options = self.options
@@ -127,6 +133,8 @@ class _Build:
             set_precision(dialect, network, self.config, options, self.task.fp32_nodes)
         apply_formats(dialect, network, options, strongly_typed=session.is_strongly_typed)
         mark_debug_tensors(network, options)
+        if self.task.decomposable_attention:
+            allow_decomposed_attention(dialect, network)
         place_layers(dialect, network, self.config, options.get("layer_devices", {}))
         self._borrowed += add_profiles(self.builder, network, self.config, options.get("profiles", []))
         if "int8" in options.get("precision", ()) and not session.is_strongly_typed:
@@ -175,7 +183,8 @@ class _Build:
             self._calibration.check()
         if sha256 is None:
             reason = next(iter(session.logger.errors[errors_before:]), "it gave no reason")
-            raise BuildFailure("build-failed", f"The builder made no engine: {reason}", _SEE_LOG)
+            evidence = self._origins.of_layers_in(session.logger.errors)
+            raise BuildFailure("build-failed", f"The builder made no engine: {reason}", _SEE_LOG, evidence)
         return sha256
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+from typing import Iterable
 
 DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 DISK_FULL_STATUS = 74
@@ -11,9 +12,9 @@ DISK_FULL_STATUS = 74
 class BuildFailure(Exception):
     """A refusal, which the worker gets as the task's error."""
 
-    def __init__(self, code: str, message: str, hint: str) -> None:
+    def __init__(self, code: str, message: str, hint: str, evidence: Iterable[dict[str, str]] = ()) -> None:
         super().__init__(message)
-        self.problem = {"code": code, "message": message, "hint": hint}
+        self.problem = {"code": code, "message": message, "hint": hint, "evidence": list(evidence)}
 
 
 def not_honoured(option: str, reason: str) -> BuildFailure:

@@ -69,3 +69,11 @@ def mark_debug_tensors(network: Any, options: dict[str, Any]) -> None:
                 raise not_honoured("debug_tensors", f"{name} is no tensor that can be marked")
     if options.get("debug_unfused_tensors") and not network.mark_unfused_tensors_as_debug_tensors():
         raise not_honoured("debug_unfused_tensors", "the network refused it")
+
+
+def allow_decomposed_attention(dialect: Dialect, network: Any) -> None:
+    """Lets the builder split each attention for which it has no fused kernel."""
+    for layer in layers_of(network):
+        if layer.type.name == "ATTENTION_INPUT":
+            layer.__class__ = dialect.trt.IAttentionInputLayer  # the bindings hand out every layer as an ILayer
+            set_attribute(layer.attention, "decomposable", True, "decomposable attention")

@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 REFUSAL_CODES = ("parse-failed", "build-failed")
-"""TensorRT itself said no, so its log probably holds a better reason."""
+"""TensorRT itself said no, so its log probably holds a better reason.
+
+The evidence's subjects are, for the first, the operators that were refused, and for the second, what the text of each,
+a helper layer's name, stands for.
+"""
 
 
 @dataclass
@@ -75,6 +79,7 @@ class Build(Setup):
     model_path: str
     fp32_nodes: list[str]
     pins: list[dict[str, Any]]
+    decomposable_attention: bool = False
 
 
 @dataclass

@@ -106,9 +106,11 @@ def cancel_build(service: ServiceDep, build_id: str) -> Build:
 @writing.post(
     "/builds/{build_id}/retry", status_code=202, responses={200: {"model": Build, "description": "From the cache"}}
 )
-def retry_build(service: ServiceDep, build_id: str, response: Response, requester: RequesterDep) -> Build:
-    """Sends the build's request again, and answers with the new build."""
-    return _accepted(submit.retry_build(service, build_id, requester), response)
+def retry_build(
+    service: ServiceDep, build_id: str, response: Response, requester: RequesterDep, fix: bool = False
+) -> Build:
+    """Sends the build's request again, with its error's fix if `fix` is true, and answers with the new build."""
+    return _accepted(submit.retry_build(service, build_id, requester, fix=fix), response)
 
 
 @writing.delete("/builds/{build_id}", status_code=204)

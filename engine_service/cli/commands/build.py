@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 @click.option("--timeout", "timeout_s", type=float, metavar="SECONDS")
 @click.option("--no-cache", is_flag=True, help="Build even if the engine is already stored.")
 @click.option("--no-preflight", is_flag=True, help="Build in spite of preflight's blockers.")
+@click.option("--fix", is_flag=True, help="Apply fixes that change the interface, such as a cut before an NMS.")
 @click.option("--no-wait", is_flag=True, help="Return once the build is queued.")
 @connected
 def build(
@@ -36,6 +37,7 @@ def build(
     no_cache: bool,
     no_preflight: bool,
     no_wait: bool,
+    fix: bool,
     as_json: bool,
     **fields: Any,
 ) -> int:
@@ -55,9 +57,11 @@ def build(
         "preflight": not no_preflight,
     }
     with connection.open_untyped() as client:
-        result = client.submit(request.upload(client) | fields)
-        if result["state"] in ACTIVE_STATES and not no_wait:
+        result = client.submit(request.upload(client) | fields | ({"fix": True} if fix else {}))
+        if not no_wait:
             result = _wait_or_cancel(client, connection, result)
+            if fix and result["error"] and result["error"].get("fix"):  # a fault that only the builder found
+                result = _wait_or_cancel(client, connection, client.retry(result["id"], fix=True))
         saved = _save_results(client, result, request.files) if result["engine"] else []
     print_build(result, as_json=as_json)
     for path in saved:
@@ -76,11 +80,15 @@ def check(connection: Connection, request: Request, as_json: bool) -> int:
         print_json(result)
     else:
         print_findings(map(asdict, result.findings))
-        say(f"{'Blocked' if result.error else 'No blockers found'} for {result.target.title}.")
+        needs_repair = not result.error and any(finding.code == "needs-repair" for finding in result.findings)
+        verdict = f"{'Blocked' if result.error else 'No blockers found'} for {result.target.title}"
+        say(f"{verdict}; it builds after a repair." if needs_repair else f"{verdict}.")
     return 2 if result.error else 0
 
 
 def _wait_or_cancel(client: "DocumentClient", connection: Connection, queued: "Document") -> "Document":
+    if queued["state"] not in ACTIVE_STATES:
+        return queued
     progress, build_id = connection.progress, queued["id"]
     try:
         progress.build(queued)

@@ -59,11 +59,12 @@ def cancel(connection: Connection, build_id: str, as_json: bool) -> None:
 
 @click.command("retry")
 @click.argument("build_id")
+@click.option("--fix", is_flag=True, help="Apply the fix that the build's error carries.")
 @connected
-def retry(connection: Connection, build_id: str, as_json: bool) -> int:
+def retry(connection: Connection, build_id: str, fix: bool, as_json: bool) -> int:
     """Send a build's request again, as a new build, and wait for it."""
     with connection.open_untyped() as client:
-        build = client.wait(client.retry(build_id)["id"], on_update=connection.progress.build)
+        build = client.wait(client.retry(build_id, fix=fix)["id"], on_update=connection.progress.build)
     print_build(build, as_json=as_json)
     return int(build["state"] != "succeeded")
 

@@ -14,7 +14,7 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 
 
 def emulate_half_types(model: ModelProto, types: TensorTypes) -> None:
-    """Makes the model compute in FP32, inputs and outputs too, rounding each FP16 or BF16 tensor to its type."""
+    """Makes the model compute in FP32, inputs and outputs too, rounding those tensors that `types` has as half."""
     _emulate(model.graph, types, Names(model))
 
 

@@ -1,7 +1,9 @@
 """Checks that edits and repairs, unlike conversions, leave a model's results as they were."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
+import numpy as np
 from onnx import ModelProto, ValueInfoProto
 
 from engine_service.errors import Evidence, Finding, ServiceError
@@ -13,18 +15,21 @@ from engine_service.graph.accuracy.comparison import (
     require_repeatable,
 )
 from engine_service.graph.accuracy.feeds import Feeds, synthetic_batch
+from engine_service.graph.accuracy.reference import ReferenceSession, is_small
 from engine_service.graph.accuracy.runtime import CannotRun, Session
 from engine_service.graph.accuracy.samples import Arrays
 from engine_service.graph.accuracy.threshold import describe_error, not_run
 from engine_service.graph.contracts import Accuracy, Repair
 from engine_service.graph.model_files import WeightStore, copy_of
 from engine_service.graph.structure import drop_unused, normalise, remove_where
-from engine_service.graph.walk import runtime_inputs
+from engine_service.graph.walk import all_nodes, runtime_inputs
 from engine_service.options.build_options import BuildOptions
 
 _MOST_BATCHES = 4
 _TOLERANCE = 1e-4
-_HALF_TOLERANCE = 1e-2  # splitting a fused FP16 or BF16 node adds roundings
+_HALF_TOLERANCE = 1e-2  # a rule's own constants are rounded to the model's type
+_QUANTIZED_RELATIVE_ERROR = 0.05  # integer and float kernels round a tie differently, and later layers spread that
+_REPAIRS_COMPARED = "the repaired graph against the one before any repair, under "
 
 
 class Baseline:
@@ -35,14 +40,16 @@ class Baseline:
         self._cases: list[tuple[Arrays, Arrays]] = []
         self._inputs = feeds.kind
         self._why_none: str | None = None
+        self._original: ModelProto | None = None
 
     @classmethod
     def before_repairs(cls, model: ModelProto, feeds: Feeds, store: WeightStore) -> "Baseline":
-        baseline = cls("the repaired graph against the one before any repair, under ONNX Runtime", feeds, store)
+        baseline = cls(f"{_REPAIRS_COMPARED}ONNX Runtime", feeds, store)
+        baseline._original = model
         try:
             require_repeatable(model)
-            session = Session(model, store)
-            baseline._cases = [(batch, session.run(batch)) for batch in feeds.batches()[:_MOST_BATCHES]]
+            batches = feeds.batches()[:_MOST_BATCHES]
+            baseline._cases = list(zip(batches, baseline._run(model, batches)[0], strict=True))
         except CannotRun as error:
             baseline._why_none = str(error)
         return baseline
@@ -59,7 +66,7 @@ class Baseline:
         probed = _computing(original, [*new_inputs, *outputs])
         try:
             require_repeatable(probed)
-            session = Session(probed, store)
+            session = Session(probed, store, rounds=False)
             for seed, batch in enumerate(feeds.batches()[:_MOST_BATCHES]):
                 feed = synthetic_batch(probed, options, seed) | batch if new_inputs else batch
                 results = session.run(feed)
@@ -81,12 +88,37 @@ class Baseline:
         message = f"The change {_codes(changes)} could not be compared with the original: {accuracy.reason}"
         return [Finding("repair-not-checked", "warning", message, UNCHECKED_HINT, _evidence(changes))]
 
+    def _run(self, model: ModelProto, batches: list[Arrays]) -> tuple[list[Arrays], bool]:
+        """Returns the outputs for each batch, and whether the model has FP16 or BF16 tensors."""
+        try:
+            session = Session(model, self._store, rounds=False)
+            return list(map(session.run, batches)), session.has_half_types
+        except CannotRun as error:
+            if self._original is None or not is_small(model, batches):
+                raise
+            with suppress(CannotRun):
+                reference = ReferenceSession(model)
+                results = list(map(reference.run, batches))
+                self._compared = f"{_REPAIRS_COMPARED}ONNX's reference where ONNX Runtime fails"
+                return results, reference.has_half_types
+            raise CannotRun(str(error), lacks_kernel=error.lacks_kernel or "reference" in self._compared) from error
+
+    def _is_finite(self) -> bool:
+        return all(np.isfinite(values).all() for values in self._cases[0][1].values())
+
+    def _overflows(self, model: ModelProto) -> bool:
+        """Returns whether the model, rounded to its own types, gives NaN or infinity."""
+        with suppress(CannotRun):
+            outputs = Session(model, self._store).run(self._cases[0][0])
+            return not all(np.isfinite(values).all() for values in outputs.values())
+        return False
+
     def _compare(self, model: ModelProto, changes: Sequence[Repair], are_edits: bool) -> Accuracy:
         if self._why_none is not None:
             return not_run(self._compared, self._why_none)
         try:
-            session = Session(model, self._store)
-            found = deviations(session.run, self._cases)
+            results, has_half_types = self._run(model, [batch for batch, _ in self._cases])
+            found = deviations(lambda _: results.pop(0), self._cases)
         except CannotRun as error:
             # An edit may rightly refuse the original's tensors, as when a cut input is given another shape.
             if error.lacks_kernel or are_edits:
@@ -94,9 +126,23 @@ class Baseline:
             raise _changed_results(changes, [Evidence(str(error))], are_edits) from error
         if not has_evidence(found):
             return not_run(self._compared, NO_EVIDENCE)
-        tolerance = _HALF_TOLERANCE if session.rounds else _TOLERANCE
-        if misses := [deviation.result() for deviation in found if not deviation.is_within(tolerance)]:
+        tolerance = _HALF_TOLERANCE if has_half_types else _TOLERANCE
+        quantizes = not are_edits and any(node.op_type == "QuantizeLinear" for node in all_nodes(model))
+        misses = [
+            each.result()
+            for each in found
+            if not (each.is_within(tolerance) or (quantizes and each.is_near(_QUANTIZED_RELATIVE_ERROR)))
+        ]
+        if misses:
             raise _changed_results(changes, list(map(describe_error, misses)), are_edits)
+        if (
+            has_half_types
+            and self._original
+            and self._is_finite()
+            and self._overflows(model)
+            and not self._overflows(self._original)
+        ):
+            raise _changed_results(changes, [Evidence("the repaired graph overflows its own precision")], are_edits)
         return Accuracy(
             status="passed",
             compared=self._compared,

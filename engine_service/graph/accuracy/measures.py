@@ -66,6 +66,11 @@ class Deviation:
             relative_error=relative if self._error_squares else 0.0,
         )
 
+    def is_near(self, relative_error: float) -> bool:
+        """Returns whether the error as a whole is within that share of the output, whatever single values do."""
+        is_comparable = not (self.changed_shape or self._lost_finiteness)
+        return is_comparable and self._error_squares <= relative_error**2 * self._expected_squares
+
     def is_within(self, tolerance: float) -> bool:
         """Returns whether no value is off by more than that share of the output's largest; integers must be equal."""
         if self.changed_shape or self._lost_finiteness:

@@ -15,7 +15,7 @@ from engine_service.graph.model_files import WeightStore, copy_of
 from engine_service.graph.precision.element_types import infer_types, schema_of
 from engine_service.graph.precision.opsets import with_functions_inlined
 from engine_service.graph.queries import STANDARD_DOMAINS, opset_of
-from engine_service.graph.structure import normalise
+from engine_service.graph.structure import normalise, remove_where
 from engine_service.graph.walk import all_nodes
 
 _FATAL_ONLY = 4
@@ -34,7 +34,8 @@ class CannotRun(Exception):
 
 
 class Session:
-    def __init__(self, model: ModelProto, store: WeightStore) -> None:
+    def __init__(self, model: ModelProto, store: WeightStore, *, rounds: bool = True) -> None:
+        """Without `rounds`, FP16 and BF16 tensors are computed as FP32, so that only the mathematics counts."""
         runnable = store.without_weights(copy_of(model))
         normalise(runnable)
         if runnable.functions:
@@ -42,9 +43,11 @@ class Session:
             normalise(runnable)
         self._input_types = {value.name: value.type.tensor_type.elem_type for value in runnable.graph.input}
         types = infer_types(runnable)
-        self.rounds = any(element_type in HALF_TYPES for element_type in types.values())
-        if self.rounds:
-            emulate_half_types(runnable, types)
+        self.has_half_types = any(element_type in HALF_TYPES for element_type in types.values())
+        if self.has_half_types:
+            emulate_half_types(runnable, types if rounds else {})
+        for node in all_nodes(runnable):  # with it, MatMulNBits may round its input to 8 bits
+            remove_where(node.attribute, lambda attribute: attribute.name == "accuracy_level")
         runnable.ir_version = min(runnable.ir_version, _NEWEST_IR_VERSION)
         _claim_oldest_equal_opset(runnable)
         _drop_repeated_node_names(runnable)

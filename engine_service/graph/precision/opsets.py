@@ -1,15 +1,21 @@
 """Raises a model's opset where its operators would not take the new types."""
 
+from collections.abc import Collection
+
 from onnx import ModelProto, checker, helper, inliner, shape_inference, version_converter
 
 from engine_service.graph.model_files import copy_of
-from engine_service.graph.queries import STANDARD_DOMAINS, opset_of
+from engine_service.graph.precision.element_types import schema_of
+from engine_service.graph.queries import STANDARD_DOMAINS, is_standard, opset_of
 from engine_service.graph.structure import normalise
+from engine_service.graph.walk import all_nodes
 
 PER_CHANNEL_SCALES = 13
 BF16_ARITHMETIC = 14
 HALF_SCALES = 19
+BLOCK_SCALES = 21
 BF16_CONVOLUTION = 22
+_SET_ASIDE = "set.aside"
 
 _CONVERTER_ERRORS = (
     RuntimeError,
@@ -21,23 +27,26 @@ _CONVERTER_ERRORS = (
 )
 
 
-def with_functions_inlined(model: ModelProto) -> ModelProto:
-    """Returns the model with its functions inlined, so that each call's nodes can get types of their own."""
-    if not model.functions:
+def with_functions_inlined(model: ModelProto, keeping: Collection[str] = ()) -> ModelProto:
+    """Returns the model with each call replaced by the function's nodes, except calls of those to keep."""
+    kept = [(function.domain, function.name) for function in model.functions if function.name in keeping]
+    if len(kept) == len(model.functions):
         return model
     try:
+        if kept:
+            return inliner.inline_selected_functions(model, kept, exclude=True)
         return inliner.inline_local_functions(model, convert_version=True)
     except _CONVERTER_ERRORS:
-        return model  # the calls stay in FP32, and are reported like any operator without a schema
+        return model  # the calls stay as they are, and are reported like any operator without a schema
 
 
 def with_opset(model: ModelProto, wanted: int) -> ModelProto:
     """Returns the model at `wanted`, or at the highest useful opset below it that ONNX's converter reaches."""
-    for opset in (BF16_CONVOLUTION, HALF_SCALES, BF16_ARITHMETIC, PER_CHANNEL_SCALES):
+    for opset in (BF16_CONVOLUTION, BLOCK_SCALES, HALF_SCALES, BF16_ARITHMETIC, PER_CHANNEL_SCALES):
         if not opset_of(model) < opset <= wanted or model.functions:
             continue
         try:
-            converted = version_converter.convert_version(model, opset)
+            converted = _converted(model, opset)
         except _CONVERTER_ERRORS:
             continue
         raised = copy_of(model)
@@ -52,3 +61,17 @@ def with_opset(model: ModelProto, wanted: int) -> ModelProto:
         normalise(raised)
         return raised
     return model
+
+
+def _converted(model: ModelProto, opset: int) -> ModelProto:
+    """Converts around nodes that claim the standard domain but have no schema there, as ONNX Runtime writes some."""
+    model = copy_of(model)
+    for node in all_nodes(model):
+        if is_standard(node) and schema_of(node, opset_of(model)) is None:
+            node.domain = _SET_ASIDE
+    model.opset_import.add(domain=_SET_ASIDE, version=1)
+    converted = version_converter.convert_version(model, opset)
+    for node in all_nodes(converted):
+        if node.domain == _SET_ASIDE:
+            node.domain = ""
+    return converted

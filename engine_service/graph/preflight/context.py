@@ -58,6 +58,11 @@ class Context:
         """Whether the rules were tried against this very builder."""
         return self.is_rtx and self.target.version_numbers[:2] == _MEASURED_RTX_VERSION
 
+    @property
+    def can_decompose_attention(self) -> bool:
+        """Whether the builder has an attention layer that it can be told to split."""
+        return self.target.version_numbers >= ((1, 2) if self.is_rtx else (10, 14))
+
     def severity(self, is_certain: bool = True) -> Severity:
         """Returns `error` only on the builder where the rule is known to hold, and `warning` elsewhere."""
         return "error" if is_certain and self.is_measured else "warning"

@@ -6,7 +6,7 @@ from engine_service.graph.preflight.context import Context
 from engine_service.graph.preflight.nodes import Fault, Node
 from engine_service.graph.queries import REDUCTIONS
 
-_Complaints = Iterator[tuple[str, str]]
+_Limits = Iterator[tuple[str, str]]
 """Each is a cause and its fix."""
 
 _LARGEST_K = 3840
@@ -14,6 +14,8 @@ _FLOATS = ("FLOAT", "FLOAT16", "BFLOAT16", "DOUBLE")
 _RESIZE_MODES = ("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn")
 _EVAL_MODE = "Put the model in evaluation mode and export it again."
 _PLAIN_ATTENTION = "Export attention as MatMul and Softmax nodes, as opset 22 and earlier do."
+NO_FUSED_KERNEL = "the builder has no fused kernel for its type and head size"
+_WIDEST_FUSED_HEAD = 256
 # Operator: the position and name of the input that must be known when the engine is built.
 _CONSTANT_INPUTS = {
     **dict.fromkeys(REDUCTIONS, (1, "axes")),
@@ -35,6 +37,9 @@ def check_constant_inputs(context: Context) -> Iterator[Fault]:
             cause = f"its {role} must be a constant, but depends on the value of input {sources}"
             hint = f"Export the model with {role} as a constant rather than as an argument."
             yield Fault(node, "non-constant-input", context.severity(is_certain), cause, hint)
+        elif node.operator in REDUCTIONS and node.input(index) and node.is_computed(index):
+            cause, hint = f"its {role} must be a constant, but is computed", f"Export the model with constant {role}."
+            yield Fault(node, "non-constant-input", "warning", cause, hint)
 
 
 def check_limits(context: Context) -> Iterator[Fault]:
@@ -44,14 +49,38 @@ def check_limits(context: Context) -> Iterator[Fault]:
     for node in context.nodes_of(*_BUILDER_RULES):
         for cause, hint in _BUILDER_RULES[node.operator](node):
             yield Fault(node, "operator-limit", context.severity(node.is_built), cause, hint)
+    yield from _misread_nodes(context)
+    for node in context.nodes_of("Attention"):
+        if _has_no_fused_kernel(node, is_converted=bool({"fp16", "bf16"} & set(context.options.precision))):
+            yield Fault(node, "operator-limit", context.severity(node.is_built), NO_FUSED_KERNEL, _PLAIN_ATTENTION)
 
 
-def _extra_outputs(node: Node, what: str) -> _Complaints:
+def _misread_nodes(context: Context) -> Iterator[Fault]:
+    """Finds nodes that the parser takes without a word, though it builds something else than they mean."""
+    for node in context.nodes_of(*_UNREAD_ATTRIBUTES):
+        unread = [
+            name for name, usual in _UNREAD_ATTRIBUTES[node.operator].items() if node.attribute(name, usual) != usual
+        ]
+        unread += ["nonpad_kv_seqlen"] if node.operator == "Attention" and node.input(6) else []
+        if unread:
+            cause = f"the parser ignores its {' and '.join(unread)}, so the engine would compute something else"
+            yield Fault(node, "operator-misread", "error", cause, "Export the model with opset 23 or lower.")
+
+
+def _has_no_fused_kernel(node: Node, *, is_converted: bool) -> bool:
+    shape = node.input_shape(0) or []
+    if len(shape) != 4:  # the parser itself lets the other form be decomposed
+        return False
+    is_wide = isinstance(shape[3], int) and shape[3] > _WIDEST_FUSED_HEAD
+    return is_wide or (node.input_type(0) == "FLOAT" and not is_converted)
+
+
+def _extra_outputs(node: Node, what: str) -> _Limits:
     if any(node.proto.output[1:]):
         yield f"only its first output is supported, not {what}", "Export the node without its optional outputs."
 
 
-def _attention(node: Node) -> _Complaints:
+def _attention(node: Node) -> _Limits:
     if any(node.proto.output[1:]):
         yield "only its first output is supported, not the cache or the scores", _PLAIN_ATTENTION
     if node.attribute("softcap", 0.0):
@@ -62,37 +91,39 @@ def _attention(node: Node) -> _Complaints:
         yield "is_causal cannot be combined with a mask", "Fold the causal pattern into the mask."
 
 
-def _attention_heads(node: Node) -> _Complaints:
+def _attention_heads(node: Node) -> _Limits:
+    if node.scope.parent is not None:
+        yield "it cannot be built inside a branch or a loop", _PLAIN_ATTENTION
     key, value = (shape[-1] if (shape := node.input_shape(index)) else None for index in (1, 2))
     if isinstance(key, int) and isinstance(value, int) and key != value:
         yield "keys and values must have the same head size", _PLAIN_ATTENTION
 
 
-def _batch_normalization(node: Node) -> _Complaints:
+def _batch_normalization(node: Node) -> _Limits:
     if node.attribute("training_mode"):
         yield "training_mode is not supported", _EVAL_MODE
 
 
-def _clip(node: Node) -> _Complaints:
+def _clip(node: Node) -> _Limits:
     if node.input_type(0) == "INT8":
         yield "it cannot take INT8", "Cast to INT32 or FLOAT first."
 
 
-def _gemm(node: Node) -> _Complaints:
+def _gemm(node: Node) -> _Limits:
     if any(shape is not None and len(shape) != 2 for shape in map(node.input_shape, (0, 1))):
         yield "both matrices must have two dimensions", "Use MatMul and Add, or reshape the input first."
 
 
-def _layer_normalization(node: Node) -> _Complaints:
+def _layer_normalization(node: Node) -> _Limits:
     return _extra_outputs(node, "the mean and the inverse deviation")
 
 
-def _mod(node: Node) -> _Complaints:
+def _mod(node: Node) -> _Limits:
     if not node.attribute("fmod") and node.input_type(0) in (*_FLOATS, "INT8"):
         yield "with fmod=0 it takes only INT32 and INT64", "Cast to INT32, or write it as x - Floor(x / y) * y."
 
 
-def _pool(node: Node) -> _Complaints:
+def _pool(node: Node) -> _Limits:
     if any(dilation != 1 for dilation in node.attribute("dilations", ())):
         yield "dilations other than 1 are not supported", "Export the pooling without dilation."
     if node.operator == "LpPool" and node.attribute("p", 2) not in (1, 2):
@@ -100,39 +131,46 @@ def _pool(node: Node) -> _Complaints:
     yield from _extra_outputs(node, "the indices")
 
 
-def _range(node: Node) -> _Complaints:
+def _range(node: Node) -> _Limits:
     if node.input_type(0) in ("FLOAT16", "BFLOAT16"):
         yield "it cannot take 16-bit floats", "Compute the range in FLOAT or INT64 and cast the result."
 
 
-def _resize(node: Node) -> _Complaints:
+def _resize(node: Node) -> _Limits:
     if node.attribute("antialias"):
         yield "antialias is not supported", "Export with antialiasing off, or resize before the model."
+    if (policy := node.attribute("keep_aspect_ratio_policy", "stretch")) != "stretch":
+        yield f"keep_aspect_ratio_policy {policy} is not supported", "Give the resized sizes themselves."
     if (mode := node.attribute("coordinate_transformation_mode", "half_pixel")) not in _RESIZE_MODES:
         yield f"coordinate_transformation_mode {mode} is not supported", f"Use one of {', '.join(_RESIZE_MODES)}."
 
 
-def _scatter(node: Node) -> _Complaints:
+def _reduction(node: Node) -> _Limits:
+    if node.input_type(0) == "BOOL":
+        yield "it cannot take BOOL", "Cast to FLOAT first."
+
+
+def _scatter(node: Node) -> _Limits:
     if (reduction := node.attribute("reduction", "none")) != "none":
         hint = "Gather the old values, combine them and scatter the result; that is equal where no index repeats."
         yield f"reduction={reduction} is not supported", hint
 
 
-def _tensor_scatter(node: Node) -> _Complaints:
+def _tensor_scatter(node: Node) -> _Limits:
     if node.attribute("mode", "linear") != "linear":
         yield "only linear mode is supported", "Write the update with ScatterND."
     if (shape := node.input_shape(0)) is not None and len(shape) != 4:
         yield "the cache must have four dimensions", "Reshape the cache, or write the update with ScatterND."
 
 
-def _top_k(node: Node) -> _Complaints:
+def _top_k(node: Node) -> _Limits:
     k = node.constant(1)
     if (largest := int(k.item()) if k is not None and k.size == 1 else node.attribute("k", 0)) > _LARGEST_K:
         hint = f"Lower K to {_LARGEST_K} or less, or select the candidates outside the engine."
         yield f"K is {largest}, above the limit of {_LARGEST_K}", hint
 
 
-_PARSER_RULES: dict[str, Callable[[Node], _Complaints]] = {
+_PARSER_RULES: dict[str, Callable[[Node], _Limits]] = {
     "Attention": _attention,
     "AveragePool": _pool,
     "BatchNormalization": _batch_normalization,
@@ -143,10 +181,19 @@ _PARSER_RULES: dict[str, Callable[[Node], _Complaints]] = {
     "MaxPool": _pool,
     "Mod": _mod,
     "Range": _range,
+    "ReduceMax": _reduction,
+    "ReduceMin": _reduction,
     "Resize": _resize,
     "ScatterElements": _scatter,
     "ScatterND": _scatter,
     "TensorScatter": _tensor_scatter,
 }
 # These bite only after parsing, by which time unused nodes may have been dropped.
-_BUILDER_RULES: dict[str, Callable[[Node], _Complaints]] = {"Attention": _attention_heads, "TopK": _top_k}
+_BUILDER_RULES: dict[str, Callable[[Node], _Limits]] = {"Attention": _attention_heads, "TopK": _top_k}
+# Operator: each attribute that the parser does not read, with the value that it builds for.
+_UNREAD_ATTRIBUTES: dict[str, dict[str, object]] = {
+    "Attention": {"left_window_size": -1, "right_window_size": -1},
+    "HammingWindow": {"alpha": None, "beta": None},
+    "MeanVarianceNormalization": {"epsilon": None},
+    "SpaceToDepth": {"mode": "DCR"},
+}

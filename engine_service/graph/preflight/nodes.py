@@ -120,6 +120,10 @@ class Node:
     def constant(self, index: int) -> NDArray[Any] | None:
         return self.scope.constant(self.input(index)) if self.input(index) else None
 
+    def is_computed(self, index: int) -> bool:
+        maker = self.scope.owner(self.input(index)).producers.get(self.input(index))
+        return maker is not None and maker.op_type not in ("Constant", "Identity")
+
     def is_fed_at_run_time(self, index: int) -> bool:
         return bool(self.input(index) and self.scope.value_sources(self.input(index)))
 

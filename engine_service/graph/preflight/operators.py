@@ -40,6 +40,10 @@ NON_STANDARD_IMPORTERS = _names(
 )
 # The parser knows these, but TensorRT-RTX has nothing to run them with.
 _UNIMPLEMENTED_IN_RTX = _names("CausalConvWithState LinearAttention NonMaxSuppression NonZero")
+_MISTAKEN_FOR_STANDARD = ("Attention", "RotaryEmbedding")
+_BEFORE_ONNX_RUNTIME = (
+    "ONNX Runtime wrote this operator. Submit the model as it was before that optimised or quantized it."
+)
 _CUT = "cut the model before it (--cut-outputs) and run the rest outside the engine"
 _HINTS = (
     (_INTEGER_QUANTIZATION, "Submit the float model, or quantize it statically to symmetric INT8 in QDQ form."),
@@ -47,7 +51,6 @@ _HINTS = (
     (_TEXT, "Decode and tokenise outside the engine, and start the model after that step (--cut-inputs)."),
     (_CLASSICAL_ML, "TensorRT builds tensor operators only. Convert the model to those, or use ONNX Runtime."),
     (_TRAINING, "Export the model for inference, without its loss and optimiser."),
-    ({"AffineGrid", "CenterCropPad"}, "Export with an older opset (17), in which simpler operators stand for it."),
     ({"NonZero"}, f"Keep sizes fixed, with Where or TopK in place of boolean indexing, or {_CUT}."),
 )
 # (First release, newest opset). 24 is reported for 10.13 onward; releases before that may stop short of it.
@@ -62,7 +65,10 @@ def check_operators(context: Context) -> Iterator[Fault]:
         operator = node.operator
         if operator in provided:
             continue
-        if operator in NO_IMPORTER:
+        if node.proto.domain == "com.microsoft.nchwc":  # the parser would take its Conv for the standard one
+            cause = "it works on a blocked layout that ONNX Runtime chose for one CPU"
+            yield Fault(node, "unsupported-op", "error", cause, _BEFORE_ONNX_RUNTIME)
+        elif operator in NO_IMPORTER:
             is_certain = node.is_imported and (
                 context.is_measured or (is_known_release and operator in _LACKED_BY_EVERY_BUILDER)
             )
@@ -70,11 +76,26 @@ def check_operators(context: Context) -> Iterator[Fault]:
         elif operator in _UNIMPLEMENTED_IN_RTX and context.is_rtx:
             is_reached = node.is_built if operator == "NonMaxSuppression" else node.is_imported
             yield _unsupported(context, node, is_reached and context.is_measured)
+        elif node.proto.domain == "com.microsoft" and (reason := _why_not_imported(node)):
+            is_certain = operator in _MISTAKEN_FOR_STANDARD or (context.is_measured and node.is_imported)
+            yield Fault(node, "unsupported-op", "error" if is_certain else "warning", reason, _BEFORE_ONNX_RUNTIME)
         elif operator == "RoiAlign" and context.is_rtx and context.target.gpu is None:
             cause = "its plugin needs a CUDA driver even to build, and this target reports no GPU"
             yield Fault(node, "unsupported-op", "warning", cause, f"Build on a worker with a GPU, or {_CUT}.")
         elif operator not in STANDARD_OPERATORS | NON_STANDARD_IMPORTERS and not operator.startswith("TRT_"):
             yield _missing_plugin(context, node)
+
+
+def _why_not_imported(node: Node) -> str | None:
+    """Returns why the parser fails on one of ONNX Runtime's operators although it knows the name, if it does."""
+    if node.operator in _MISTAKEN_FOR_STANDARD:
+        return "the parser takes it for the standard operator of that name, whose inputs differ"
+    if node.operator in ("MatMulNBits", "GroupQueryAttention"):
+        return "the builder takes it only in special forms, and with a plugin or a cache of its own"
+    has_more = any(node.proto.output[1:]) or any(map(node.input, (3, 4, 6, 7)))
+    if node.operator == "MultiHeadAttention" and has_more:
+        return "the builder takes it only without a bias, a padding mask and a cache"
+    return None
 
 
 def _unsupported(context: Context, node: Node, is_certain: bool) -> Fault:
@@ -90,9 +111,11 @@ def _missing_plugin(context: Context, node: Node) -> Fault:
     if installed:
         hint = f"The worker's plugin library {installed[0]} has it: add --staticPlugins={installed[0]}."
     elif node.proto.domain.startswith("com.microsoft"):
-        hint = "This operator is ONNX Runtime's own. Submit the model as it was before that optimised or quantized it."
+        hint = _BEFORE_ONNX_RUNTIME
     elif node.operator in ("ATen", "PythonOp") or node.proto.domain.startswith(("org.pytorch", "aten", "prim")):
         hint = "The exporter left a PyTorch call in the graph. Export with a newer opset and without ATen fallback."
+    elif node.operator.endswith("PartitionedCall") or node.proto.domain.startswith("ai.onnx.converters.tensorflow"):
+        hint = "The converter left a TensorFlow call in the graph. Convert the model again, so that none remains."
     else:
         guess = did_you_mean(node.operator, context.plugin_operators)
         hint = f"Have its plugin installed on a worker and name it with --staticPlugins, or {_CUT}.{guess}"

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from engine_service.errors import Evidence, Finding, Severity, did_you_mean
+from engine_service.errors import Evidence, Finding, Fix, Severity, did_you_mean
 from engine_service.findings.wording import count, some
 from engine_service.graph.contracts import TensorInfo
+from engine_service.graph.preflight.bounds import first_conflict
 from engine_service.graph.preflight.context import Context
-from engine_service.graph.preflight.example_flags import example_flags
+from engine_service.graph.preflight.example_flags import as_flags, example_profile
 from engine_service.graph.preflight.profiles import BOUNDS, is_dynamic, value_count
 from engine_service.graph.preflight.shape_tensors import READ_ON_DEVICE, ShapeUse
 from engine_service.options.shape_text import format_shape
@@ -105,25 +106,48 @@ class RangeCheck:
             return
         dynamic = [info for info in missing if is_dynamic(info)]
         sure = [info for info in missing if is_dynamic(info) or self.shape_tensors[info.name].certainty == "certain"]
-        hint = "Give the sizes that the engine must serve. These flags have example numbers to replace with yours: "
-        flags = example_flags(sure, profile, self.context.inputs, self.dims)
+        example = example_profile(sure, profile, self.context.inputs, self.dims)
+        flags = as_flags(example)
         if dynamic:
             described = [
                 f"{info.name} [{', '.join(str(size or '?') for size in info.shape or ())}]" for info in dynamic
             ]
             message = f"No shape range is given{where} for dynamic input {some(described)}."
             evidence = [Evidence(text, subject=info.name) for text, info in zip(described, dynamic, strict=True)]
-            yield Finding("missing-range", "error", message, hint + flags + self._by_axis_name(dynamic), evidence)
+            hint, fix = self._example(example, dynamic)
+            yield Finding("missing-range", "error", message, hint + self._by_axis_name(dynamic), evidence, fix)
         for info in missing:
             if use := self.shape_tensors.get(info.name):
                 is_certain = use.certainty == "certain"
                 verb = "sets" if is_certain else "may set"
                 message = f"The value of input {info.name} {verb} a shape in {use.node.title}, but has no range{where}."
-                own = flags if is_certain else example_flags([*sure, info], profile, self.context.inputs, self.dims)
+                own = (
+                    flags
+                    if is_certain
+                    else as_flags(example_profile([*sure, info], profile, self.context.inputs, self.dims))
+                )
                 advice = "Make it a constant, or give the values that it may hold" + (own and f", for example: {own}")
                 # TensorRT can also read some of these values on the GPU, at run time.
                 is_refused = is_certain and (self.context.is_measured or use.node.operator not in READ_ON_DEVICE)
                 yield _about(info.name, "missing-value-range", "error" if is_refused else "warning", message, advice)
+
+    def _example(self, example: Profile, dynamic: list[TensorInfo]) -> tuple[str, Fix | None]:
+        """Returns the hint for missing ranges, and its flags as a fix, unless the model cannot run at those."""
+        hint, flags = "Give the sizes that the engine must serve", as_flags(example)
+        if conflict := first_conflict(self.context, example):
+            return (
+                f"{hint}, with --minShapes, --optShapes and --maxShapes. They must agree at {conflict[1].name}.",
+                None,
+            )
+        hint += f". These flags have example numbers to replace with yours: {flags}"
+        if len(self.context.options.profiles) > 1:
+            return hint, None
+        spans = [
+            f"{each.name} from {format_shape(example[each.name].min)} to {format_shape(example[each.name].max)}"
+            for each in dynamic
+        ]
+        effect = f"The engine takes {some(spans, 4)}. Those sizes are guesses: give your own if they differ."
+        return hint, Fix({"profiles": [{name: given.model_dump() for name, given in example.items()}]}, flags, effect)
 
     def _by_axis_name(self, dynamic: list[TensorInfo]) -> str:
         if any(None in (info.shape or ()) for info in dynamic):

@@ -7,33 +7,35 @@ from functools import partial
 from engine_service.errors import Evidence, Finding, ServiceError, most_severe_first
 from engine_service.findings.wording import some
 from engine_service.graph.accuracy.samples import check_samples
-from engine_service.graph.contracts import Preflight, PreflightRequest, Repair
+from engine_service.graph.contracts import Preflight, PreflightRequest
 from engine_service.graph.describe import load_model
 from engine_service.graph.model_files import copy_of
+from engine_service.graph.preflight.bounds import check_bounds
 from engine_service.graph.preflight.context import Context
-from engine_service.graph.preflight.data_types import check_casts, check_tensor_types, check_uint8_inputs
+from engine_service.graph.preflight.data_types import check_tensor_types
 from engine_service.graph.preflight.dla import check_dla_nodes, check_dla_shapes
 from engine_service.graph.preflight.external_data import check_external_data
-from engine_service.graph.preflight.limits import check_constant_inputs, check_limits
+from engine_service.graph.preflight.fixes import FIXABLE_CODES, find_fix
 from engine_service.graph.preflight.nodes import Fault, as_findings
-from engine_service.graph.preflight.operators import check_operators, check_version
-from engine_service.graph.preflight.precision import check_layer_names, check_precision, check_quantization
+from engine_service.graph.preflight.operators import check_version
+from engine_service.graph.preflight.precision import check_layer_names, check_precision
 from engine_service.graph.preflight.profiles import normalise_profiles
 from engine_service.graph.preflight.ranges import RangeCheck, axis_names
-from engine_service.graph.preflight.shape_tensors import check_data_dependent_shapes, find_shape_tensors
+from engine_service.graph.preflight.shape_tensors import (
+    check_data_dependent_shapes,
+    check_loop_states,
+    find_shape_tensors,
+)
 from engine_service.graph.preflight.well_formed import check_malformed_nodes, check_wiring
-from engine_service.graph.repair.catalog import repair_steps
 from engine_service.graph.repair.edits import apply_edits
+from engine_service.graph.repair.lower import MENDABLE_CHECKS, Lowering, lower
 
-NODE_CHECKS: dict[str, Callable[[Context], Iterable[Fault]]] = {
+NodeCheck = Callable[[Context], Iterable[Fault]]
+# Beside these, there are the checks whose faults a repair may mend, which `repair/lower.py` lists.
+NODE_CHECKS: dict[str, NodeCheck] = {
     "malformed nodes": check_malformed_nodes,
-    "operators": check_operators,
-    "operator limits": check_limits,
-    "constant inputs": check_constant_inputs,
+    "loop states": check_loop_states,
     "data-dependent shapes": check_data_dependent_shapes,
-    "casts": check_casts,
-    "UINT8 inputs": check_uint8_inputs,
-    "quantization": check_quantization,
     "DLA": check_dla_nodes,
 }
 MODEL_CHECKS: dict[str, Callable[[Context], Iterable[Finding]]] = {
@@ -42,6 +44,7 @@ MODEL_CHECKS: dict[str, Callable[[Context], Iterable[Finding]]] = {
     "tensor types": check_tensor_types,
     "the builder's version": check_version,
     "precision": check_precision,
+    "the profiles' bounds": check_bounds,
 }
 
 
@@ -56,18 +59,24 @@ def preflight(request: PreflightRequest) -> Preflight:
         findings += edit_findings + _guarded("precision", lambda: check_precision(original))
         return Preflight(findings=findings, options=normalise_profiles(options, original.inputs, original.inputs, ()))
 
-    repaired = copy_of(edited)
-    repairs: list[Repair] = []
-    if failure := _guarded("repairs", lambda: repairs.extend(repair_steps(repaired))):
-        findings += [replace(finding, severity="warning") for finding in failure]
-        repaired, repairs = edited, []
-    context = Context(repaired if options.repair else edited, options, target)
-    node_findings = _node_findings(context)
-    if repairs and not options.repair:
-        _mention_repair(node_findings, Context(repaired, options, target))
-    findings += node_findings + ([_repair_notice(repairs, options.repair)] if repairs else [])
-
-    findings += _guarded("shape ranges", lambda: _normalise_and_check_ranges(context, original))
+    as_it_is = Context(edited, options, target)
+    lowered: list[Lowering] = []
+    findings += [
+        replace(each, severity="warning") for each in _guarded("repairs", lambda: lowered.append(lower(as_it_is)))
+    ]
+    lowering = lowered[0] if lowered else Lowering(as_it_is)
+    context = lowering.context if options.repair else as_it_is
+    faults = list(lowering.remaining if lowered and options.repair else ())
+    for name, node_check in (NODE_CHECKS if lowered and options.repair else MENDABLE_CHECKS | NODE_CHECKS).items():
+        findings += _guarded(name, lambda: faults.extend(node_check(context)))  # noqa: B023 - it is called at once
+    if lowering.repairs:
+        findings.append(_repair_notice(lowering))
+        faults = faults if options.repair else list(_mentioning_repair(faults, lowering))
+    range_findings = _guarded("shape ranges", lambda: _normalise_and_check_ranges(context, original))
+    node_findings = list(as_findings(faults))
+    as_it_is.options = context.options
+    findings += _guarded("fixes", lambda: _offer_fix(node_findings, faults, original, as_it_is))
+    findings += node_findings + range_findings
     for name, check in MODEL_CHECKS.items():
         findings += _guarded(name, partial(check, context))
     findings += _guarded("layer names", lambda: check_layer_names(context, [original.model, context.model]))
@@ -76,7 +85,14 @@ def preflight(request: PreflightRequest) -> Preflight:
             "samples", partial(check_samples, request.samples_path, list(context.inputs.values()), context.options)
         )
     findings = most_severe_first(findings)
-    return Preflight(findings=findings, options=context.options, repairable=bool(repairs) and options.repair)
+    # Only the builder knows for which shapes it has a fused attention kernel.
+    may_need_repair = bool(lowering.repairs) or any(context.nodes_of("Attention"))
+    return Preflight(
+        findings=findings,
+        options=context.options,
+        repairable=may_need_repair and options.repair,
+        repair_first=lowering.is_needed and options.repair,
+    )
 
 
 def _guarded(name: str, check: Callable[[], Iterable[object] | None]) -> list[Finding]:
@@ -93,11 +109,17 @@ def _guarded(name: str, check: Callable[[], Iterable[object] | None]) -> list[Fi
     return findings
 
 
-def _node_findings(context: Context) -> list[Finding]:
-    def run(check: Callable[[Context], Iterable[Fault]]) -> Iterator[Finding]:
-        return as_findings(check(context))
+def _offer_fix(findings: list[Finding], faults: list[Fault], original: Context, edited: Context) -> None:
+    """Gives the findings about what the builder lacks a fix, if there is one that removes them all."""
 
-    return [finding for name, check in NODE_CHECKS.items() for finding in _guarded(name, partial(run, check))]
+    def faults_of(context: Context) -> list[Fault]:
+        lowering = lower(context)
+        return [*lowering.remaining, *check_data_dependent_shapes(lowering.context)]
+
+    fixable = [fault for fault in faults if fault.code in FIXABLE_CODES]
+    if fixable and edited.options.repair and (fix := find_fix(original, edited, fixable, faults_of)):
+        for finding in (finding for finding in findings if finding.code in FIXABLE_CODES):
+            finding.fix = fix
 
 
 def _normalise_and_check_ranges(context: Context, original: Context) -> Iterator[Finding]:
@@ -111,19 +133,24 @@ def _normalise_and_check_ranges(context: Context, original: Context) -> Iterator
     yield from RangeCheck(context, shape_tensors, asked.dims, axis_names(removed)).findings()
 
 
-def _repair_notice(repairs: list[Repair], is_allowed: bool) -> Finding:
+def _repair_notice(lowering: Lowering) -> Finding:
+    repairs = lowering.repairs
     nodes = some(list(dict.fromkeys(node for repair in repairs for node in repair.nodes)))
     evidence = [Evidence(repair.message, subject=next(iter(repair.nodes), None)) for repair in repairs]
-    if not is_allowed:
+    if not lowering.context.options.repair:
         message = f"The builder may reject {nodes}, and repair is turned off."
         return Finding("repair-off", "info", message, "If it does, drop --no-repair.", evidence)
-    message = f"If the builder rejects the model as it is, it will be repaired at {nodes}."
     hint = "Any repair is compared with the original and recorded on the build. --no-repair forbids it."
+    if lowering.is_needed:
+        message = f"The builder cannot take the model as it is, so it is repaired at {nodes}."
+        return Finding("needs-repair", "info", message, hint, evidence)
+    message = f"If the builder rejects the model as it is, it will be repaired at {nodes}."
     return Finding("repairable", "info", message, hint, evidence)
 
 
-def _mention_repair(findings: list[Finding], repaired: Context) -> None:
-    remaining = {(finding.code, finding.hint) for finding in _node_findings(repaired)}
-    for finding in findings:
-        if (finding.code, finding.hint) not in remaining:
-            finding.hint = f"A repair would mend this, so drop --no-repair. Otherwise: {finding.hint}"
+def _mentioning_repair(faults: list[Fault], lowering: Lowering) -> Iterator[Fault]:
+    remaining = {(fault.node.operator, fault.cause) for fault in lowering.remaining}
+    mendable = {(fault.node.operator, fault.cause) for fault in lowering.faults_before} - remaining
+    for fault in faults:
+        hint = f"A repair would mend this, so drop --no-repair. Otherwise: {fault.hint}"
+        yield replace(fault, hint=hint) if (fault.node.operator, fault.cause) in mendable else fault

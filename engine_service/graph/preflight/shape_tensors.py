@@ -4,7 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from onnx import GraphProto, TensorProto, TypeProto, helper
+
 from engine_service.findings.operators import STANDARD_OPERATORS
+from engine_service.graph.contracts import TensorInfo
+from engine_service.graph.inference import Inference
 from engine_service.graph.preflight.context import Context
 from engine_service.graph.preflight.nodes import Fault, Node
 from engine_service.graph.preflight.profiles import is_dynamic
@@ -54,6 +58,11 @@ def find_shape_tensors(context: Context) -> dict[str, ShapeUse]:
 def check_data_dependent_shapes(context: Context) -> Iterator[Fault]:
     for node, name, is_direct in _shape_sources(context):
         info = context.inputs[name]
+        if _varies_by_turn(node):
+            cause = f"its output's shape depends on the values in the input {name}, anew on each turn of the loop"
+            hint = "Pad the pieces to one length and use a mask, so that no size inside the loop depends on values."
+            yield Fault(node, "data-dependent-shape", "warning", cause, hint)
+            continue
         if _could_be_one(context, name) or 0 in (info.shape or ()) or not context.is_rtx:
             continue
         cause = f"its output's shape depends on the values in the {info.type} input {name}"
@@ -66,9 +75,37 @@ def check_data_dependent_shapes(context: Context) -> Iterator[Fault]:
         yield Fault(node, "data-dependent-shape", context.severity(is_certain), cause, hint)
 
 
+def check_loop_states(context: Context) -> Iterator[Fault]:
+    """Finds a Loop whose state has another shape after a turn than before it."""
+    for node in context.nodes_of("Loop"):
+        body, inference = GraphProto(), Inference(context.model)
+        body.CopyFrom(node.attribute("body", body))
+        for name in {name for inner in body.node for name in inner.input}:
+            if (info := node.scope.info(name)) and info.type in TensorProto.DataType.keys():  # noqa: SIM118
+                inference.types[name] = _type_of(info)
+        for tensor in body.initializer:
+            inference.add_constant(tensor)
+        states = list(zip(node.proto.input[2:], body.input[2:], body.output[1:], strict=False))
+        for start, before, _ in states:
+            if (info := node.scope.info(start)) and info.type in TensorProto.DataType.keys():  # noqa: SIM118
+                inference.types[before.name] = _type_of(info)
+        for inner in body.node:
+            inference.learn(inner)
+        for start, before, after in states:
+            old, new = inference.shape(before.name), inference.shape(after.name)
+            if old and new and None not in (*old, *new) and old != new:
+                cause = f"its state {start} changes from {old} to {new} in a turn, but must keep its shape"
+                hint = "Allocate the state at its full size and write into it, or collect the pieces as a scan output."
+                yield Fault(node, "loop-state-changes", context.severity(node.is_built), cause, hint)
+
+
+def _type_of(info: TensorInfo) -> TypeProto:
+    return helper.make_tensor_type_proto(TensorProto.DataType.Value(info.type), info.shape)
+
+
 def _uses(context: Context, candidates: set[str]) -> Iterator[tuple[str, ShapeUse]]:
     for node, name, is_direct in _shape_sources(context):
-        if name in candidates:
+        if name in candidates and not _varies_by_turn(node):
             yield name, ShapeUse(node, "certain" if is_direct else "likely")
     for node in context.nodes:
         is_opaque = node.operator in ("If", "Loop", "Scan") or node.operator not in STANDARD_OPERATORS
@@ -84,6 +121,18 @@ def _shape_sources(context: Context) -> Iterator[tuple[Node, str, bool]]:
             sources = node.scope.value_sources(name)
             is_direct = bool(sources) and node.is_built and sources <= _direct_sources(node, name)
             yield from ((node, source, is_direct) for source in sorted(sources))
+
+
+def _varies_by_turn(node: Node) -> bool:
+    """Returns whether what sets the node's shape is computed from the inputs of the loop body that it is in."""
+    pending, seen = [node.input(index) for index in _SHAPE_INPUTS[node.operator]], set[str]()
+    while pending and node.scope.parent is not None:
+        if (name := pending.pop()) in node.scope.inputs:
+            return True
+        if name not in seen and (maker := node.scope.producers.get(name)) is not None and maker.op_type != "Shape":
+            seen.add(name)
+            pending += maker.input
+    return False
 
 
 def _could_be_one(context: Context, name: str) -> bool:

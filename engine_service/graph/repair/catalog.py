@@ -1,70 +1,147 @@
-"""Tries each repair in turn. One that cannot apply is ruled out before graphsurgeon is even imported."""
+"""The table of repairs: which operators each one matches, and the rules that write an equal graph for them.
 
-from collections.abc import Callable, Iterator
-from importlib import import_module
+A rule is tried only on a node that the target lacks. Preflight's checks say which those are, and so does the builder
+when it refuses a model. The first rule that fits a node wins.
+"""
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
-from engine_service.graph.contracts import Repair
-from engine_service.graph.queries import REDUCTIONS
+from engine_service.graph.repair.rewrite import Results, Rewrite
+from engine_service.graph.repair.rules import (
+    arithmetic,
+    attention,
+    constants,
+    functions,
+    fused,
+    masks,
+    quantized,
+    sampling,
+    sequences,
+    uint8,
+    windows,
+)
 
-CONSTANT_INPUTS: dict[str, tuple[int, ...]] = {
-    **dict.fromkeys(REDUCTIONS, (1,)),
-    **dict.fromkeys(("Squeeze", "Unsqueeze", "CumSum", "TopK", "OneHot", "Split", "Trilu"), (1,)),
-    **dict.fromkeys(("Resize", "Dropout", "QuantizeLinear", "DequantizeLinear", "InstanceNormalization"), (1, 2)),
-    "Upsample": (1,),
-    "Pad": (1, 2, 3),
-    "Slice": (3, 4),
-    "NonMaxSuppression": (2, 3, 4),
-}
-"""The inputs that some version of the parser needs as constants."""
-
-
-def _is_fused(node: NodeProto) -> bool:
-    return node.domain == "com.microsoft" or node.op_type == "SimplifiedLayerNormalization"
-
-
-def _has_fused_operators(graph: GraphProto) -> bool:
-    return any(map(_is_fused, graph.node))
+Rule = Callable[[Rewrite], Results]
+ANY_OPERATOR = "*"
 
 
-def _has_sequences(graph: GraphProto) -> bool:
-    return any("Sequence" in node.op_type for node in graph.node)
+@dataclass(frozen=True, eq=False)
+class RepairKind:
+    code: str
+    summary: str
+    """What was done, as the start of a sentence that ends with the nodes."""
+    rules: list[tuple[Collection[str], Rule]]
+    """Each with its operators, which start with their domain unless that is the standard one."""
+    also_for: Collection[str] = ()
+    """If the target lacks a node of one of these kinds, the rules are tried on all their operators, lacked or not."""
+    wants_opset: int = 13
 
 
-def _has_uint8(graph: GraphProto) -> bool:
-    casts = (node for node in graph.node if node.op_type == "Cast")
-    return any(value.type.tensor_type.elem_type == TensorProto.UINT8 for value in graph.input) or any(
-        attribute.name == "to" and attribute.i == TensorProto.UINT8 for node in casts for attribute in node.attribute
-    )
+def _microsoft(*operators: str) -> list[str]:
+    return [f"com.microsoft.{operator}" for operator in operators]
 
 
-def _has_computed_constants(graph: GraphProto) -> bool:
-    computed = {name for node in graph.node if node.op_type != "Constant" for name in node.output if name}
-    return any(
-        name in computed
-        for node in graph.node
-        for index, name in enumerate(node.input)
-        if index in CONSTANT_INPUTS.get(node.op_type, ())
-    )
-
-
-# Folding comes last, since the others reveal shapes that it can use.
-_REPAIRS: list[tuple[Callable[[GraphProto], bool], str]] = [
-    (_has_fused_operators, "fused"),
-    (_has_sequences, "sequences"),
-    (_has_uint8, "uint8"),
-    (_has_computed_constants, "constants"),
+CATALOG = [
+    RepairKind(
+        "unused-dropped",
+        "Dropped what nothing reads",
+        [([ANY_OPERATOR], constants.unused_node), (["MaxPool", "LayerNormalization"], constants.unused_outputs)],
+    ),
+    RepairKind(
+        "constants-folded",
+        "Computed before the build what is constant",
+        [([ANY_OPERATOR], constants.constant_node), (constants.CONSTANT_INPUTS, constants.computed_inputs)],
+    ),
+    RepairKind(
+        "uint8-widened",
+        "Moved the UINT8 casts to the model's edges, and passed the same values as FP32 inside",
+        [(uint8.OPERATORS, uint8.widen)],
+        also_for=uint8.OPERATORS,
+    ),
+    RepairKind(
+        "fused-operators-expanded",
+        "Wrote ONNX Runtime's fused operators with standard ones",
+        [
+            (_microsoft("FusedConv"), fused.fused_conv),
+            (_microsoft("FusedGemm"), fused.fused_gemm),
+            (_microsoft("FusedMatMul", "TransposeMatMul"), fused.fused_matmul),
+            (_microsoft("Gelu", "BiasGelu"), fused.gelu),
+            (_microsoft("FastGelu"), fused.fast_gelu),
+            (_microsoft("QuickGelu"), fused.quick_gelu),
+            (_microsoft("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), fused.skip_layer_norm),
+            (
+                [*_microsoft("SimplifiedLayerNormalization"), "SimplifiedLayerNormalization"],
+                fused.simplified_layer_norm,
+            ),
+            (_microsoft("EmbedLayerNormalization"), fused.embed_layer_norm),
+            (_microsoft("Attention"), attention.attention),
+            (_microsoft("MultiHeadAttention"), attention.multi_head_attention),
+            (_microsoft("GroupQueryAttention"), attention.group_query_attention),
+            (_microsoft("RotaryEmbedding"), attention.rotary_embedding),
+        ],
+    ),
+    RepairKind(
+        "quantization-rewritten",
+        "Rewrote quantized operators with QuantizeLinear, DequantizeLinear and float biases",
+        [
+            (["DequantizeLinear"], quantized.int32_bias),
+            (["QLinearConv", *_microsoft("QLinearConv")], quantized.qlinear_conv),
+            (["QLinearMatMul", *_microsoft("QLinearAdd", "QLinearMul")], quantized.qlinear_binary),
+            (_microsoft("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax"), quantized.qlinear_unary),
+            (_microsoft("QLinearAveragePool", "QLinearGlobalAveragePool"), quantized.qlinear_unary),
+            (_microsoft("QLinearConcat"), quantized.qlinear_concat),
+            (_microsoft("QGemm"), quantized.qgemm),
+        ],
+    ),
+    RepairKind(
+        "weights-kept-4-bit",
+        "Rewrote as DequantizeLinear and MatMul, with the weights still in 4 bits",
+        [(_microsoft("MatMulNBits"), quantized.matmul_nbits_as_int4)],
+        wants_opset=21,
+    ),
+    RepairKind(
+        "weights-unpacked",
+        "Unpacked into floats the weights that this builder cannot keep packed, which makes the engine larger",
+        [(_microsoft("MatMulNBits"), quantized.matmul_nbits_as_floats)],
+    ),
+    RepairKind(
+        "sequences-replaced",
+        "Replaced sequences by plain tensors",
+        [
+            (["SequenceLength"], sequences.length),
+            (["SequenceAt"], sequences.member_at),
+            (["SequenceAt"], sequences.member_of_split),
+            (["ConcatFromSequence"], sequences.concatenation),
+            (["ConcatFromSequence"], sequences.filled_in_loop),
+        ],
+    ),
+    RepairKind(
+        "mask-assignment-replaced",
+        "Replaced assignment through a mask by Where",
+        [(["ScatterND"], masks.assignment)],
+        also_for=["NonZero"],
+    ),
+    RepairKind(
+        "operators-rewritten",
+        "Wrote with other operators what the builder lacks",
+        [
+            (["MaxPool", "AveragePool", "LpPool"], windows.pooling),
+            (["Col2Im"], windows.col2im),
+            (["DeformConv"], windows.deform_conv),
+            (["AffineGrid"], sampling.affine_grid),
+            (["Resize"], sampling.upscaling_with_antialias),
+            (["Resize"], sampling.resize),
+            (["DFT"], arithmetic.fourier_transform),
+            (["Expm1"], arithmetic.expm1),
+            (["Log1p"], arithmetic.log1p),
+            (["Mod"], arithmetic.floored_mod),
+            (["ReduceMax", "ReduceMin"], arithmetic.any_or_all),
+        ],
+    ),
+    RepairKind(
+        "functions-expanded",
+        "Wrote out by ONNX's own definition what the builder lacks",
+        [(functions.OPERATORS, functions.definition)],
+    ),
 ]
-
-
-def repair_steps(model: ModelProto) -> Iterator[Repair]:
-    """Changes the model's main graph in place, and yields after each repair."""
-    for may_apply, module in _REPAIRS:
-        if may_apply(model.graph):
-            from engine_service.graph.repair.editor import GraphEditor
-
-            editor = GraphEditor(model)
-            if repair := import_module(f"{__package__}.{module}").repair(editor):
-                editor.close()
-                yield repair

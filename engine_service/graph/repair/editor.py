@@ -1,105 +1,114 @@
-"""A model opened with onnx-graphsurgeon, and the small vocabulary that repairs are written in."""
+"""Opens a model with onnx-ir, visits its nodes in order, and commits rewrites to it."""
 
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator
 
-import numpy as np
 import onnx
-import onnx_graphsurgeon as gs
+import onnx_ir as ir
 from onnx import ModelProto
-from onnx_graphsurgeon.logger import G_LOGGER
+from onnx_ir.passes.common import NameFixPass
 
-from engine_service.graph.queries import STANDARD_DOMAINS
-from engine_service.graph.structure import inferred_values
-
-Tensor = Any
-Node = Any
-
-G_LOGGER.severity = G_LOGGER.CRITICAL  # its chatter would land in the build's log
-
-
-def node_name(node: Node) -> str:
-    return str(node.name or f"the {node.op} that makes {node.outputs[0].name}")
-
-
-def optional_input(node: Node, index: int) -> Tensor | None:
-    return node.inputs[index] if index < len(node.inputs) and node.inputs[index].name else None
+from engine_service.graph.inference import Inference
+from engine_service.graph.model_files import WeightStore, copy_of
+from engine_service.graph.repair.rewrite import (
+    FreshNames,
+    NoRewrite,
+    Results,
+    Rewrite,
+    Value,
+    Workspace,
+    is_read,
+    known,
+)
+from engine_service.graph.structure import drop_unused, remove_where
+from engine_service.graph.walk import all_graphs, all_nodes
 
 
 class GraphEditor:
-    def __init__(self, model: ModelProto) -> None:
-        self._model = model
-        self.graph = gs.import_onnx(model)
-        self.graph.toposort()
-        self.opset = max(
-            (opset.version for opset in model.opset_import if opset.domain in STANDARD_DOMAINS), default=17
-        )
-        self._inferred = inferred_values(model)
-        self._names = {*self.graph.tensors(), *(node.name for node in self.graph.nodes)}
-        self._prefix = ""
+    def __init__(self, model: ModelProto, store: WeightStore | None) -> None:
+        self._original = model
+        self._model = ir.serde.deserialize_model(_with_fresh_shapes(model))
+        NameFixPass()(self._model)  # two branches may use the same name
+        nodes = list(self._model.graph.all_nodes())
+        values = [value for node in nodes for value in node.outputs]
+        values += [value for graph in self._model.graphs() for value in (*graph.inputs, *graph.initializers.values())]
+        inference = Inference(model)
+        for value in values:
+            if value.const_value is not None:
+                inference.add_constant(ir.serde.serialize_tensor(value.const_value))
+            elif value.name and value.type is not None:
+                inference.types[value.name] = ir.serde.serialize_value(value).type
+        names = FreshNames({str(node.name) for node in nodes} | {str(value.name) for value in values})
+        self._workspace = Workspace(dict(self._model.opset_imports), inference, names, store)
 
-    def shape(self, tensor: Tensor) -> list[int | None] | None:
-        if isinstance(tensor, gs.Constant):
-            return list(tensor.shape)
-        value = self._inferred.get(tensor.name)
-        if value is None or not value.type.tensor_type.HasField("shape"):
+    def nodes(self) -> Iterator[ir.Node]:
+        """Yields each node, those of subgraphs included, once all that can be known of its inputs is known."""
+        for node in list(self._model.graph.all_nodes()):
+            if node.graph is not None:
+                self._workspace.inference.learn(ir.serde.serialize_node(node))
+                yield node
+
+    def rewrite(self, node: ir.Node, rule: Callable[[Rewrite], Results]) -> tuple[list[ir.Node], list[ir.Node]] | None:
+        """Applies a rule, and returns the nodes that it added and removed; or None if it does not fit the node."""
+        rewrite = Rewrite(node, self._workspace)
+        try:
+            results = [*rule(rewrite), *[None] * len(node.outputs)]
+            pairs = [(old, known(new)) for old, new in zip(node.outputs, results, strict=False) if is_read(old)]
+        except (NoRewrite, LookupError):  # the second is for a malformed node, which the builder will report
+            for unwanted in rewrite.nodes:
+                unwanted.resize_inputs(0)
             return None
-        axes = value.type.tensor_type.shape.dim
-        return [axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else None for axis in axes]
+        graph = known(node.graph)
+        fresh = {*rewrite.constants, *(output for added in rewrite.nodes for output in added.outputs)}
+        replacements = [self._under_name_of(old, new, rewrite, fresh) for old, new in pairs]
+        graph.insert_before(node, rewrite.nodes)
+        ir.convenience.replace_all_uses_with([old for old, _ in pairs], replacements, replace_graph_outputs=True)
+        removed = _remove_unread([*rewrite.nodes, node])
+        for constant in filter(is_read, rewrite.constants):
+            graph.register_initializer(constant)
+        return [added for added in rewrite.nodes if added.graph is not None], removed
 
-    def dtype(self, tensor: Tensor) -> np.dtype[Any] | None:
-        declared = tensor.dtype
-        if declared is None and tensor.name in self._inferred:
-            declared = self._inferred[tensor.name].type.tensor_type.elem_type or None
-        if isinstance(declared, int):
-            return onnx.helper.tensor_dtype_to_np_dtype(declared)
-        return None if declared is None else np.dtype(declared)
+    def _under_name_of(self, old: Value, new: Value, rewrite: Rewrite, fresh: set[Value]) -> Value:
+        """Returns the new value under the old one's name, by which users and other options know it."""
+        self._workspace.inference.alias(str(old.name), str(new.name))
+        if new not in fresh or (new.const_value is not None and old.is_graph_output()):
+            identity = ir.node("Identity", [new], name=rewrite.new_name("Identity"))
+            rewrite.nodes.append(identity)
+            new = identity.outputs[0]
+        fresh.discard(new)
+        new.name, new.type, new.shape = old.name, old.type, old.shape
+        return new
 
-    def working_on(self, name: str) -> None:
-        """Has new nodes named after the one that they stand for, so that layers can be traced back."""
-        self._prefix = name
+    def edited_model(self) -> ModelProto:
+        edited = ir.serde.serialize_model(self._model)
+        for field in ("input", "output"):  # the interface stays as it was written
+            edited.graph.ClearField(field)
+            getattr(edited.graph, field).extend(getattr(self._original.graph, field))
+        drop_unused(edited.graph)
+        domains = {"", *(node.domain for node in all_nodes(edited))}
+        remove_where(edited.opset_import, lambda entry: entry.domain not in domains)
+        return edited
 
-    def _fresh_name(self, stem: str) -> str:
-        name, number = f"{self._prefix}/{stem}", 1
-        while name in self._names:
-            number += 1
-            name = f"{self._prefix}/{stem}_{number}"
-        self._names.add(name)
-        return name
 
-    def constant(self, value: Any, dtype: Any = None) -> Tensor:
-        return gs.Constant(self._fresh_name("value"), np.asarray(value, dtype))
+def _remove_unread(nodes: list[ir.Node]) -> list[ir.Node]:
+    """Removes those of the nodes that nothing reads, and in turn those that only they read."""
+    removed = []
+    while nodes:
+        node = nodes.pop()
+        if node.graph is not None and not any(map(is_read, node.outputs)):
+            nodes += node.predecessors()
+            node.graph.remove(node, safe=True)
+            removed.append(node)
+    return removed
 
-    def add(self, op: str, *inputs: Tensor, **attributes: Any) -> Tensor:
-        output = gs.Variable(self._fresh_name(f"{op}_output"))
-        self.graph.nodes.append(gs.Node(op, self._fresh_name(op), attributes, list(inputs), [output]))
-        return output
 
-    def along_axes(self, op: str, tensor: Tensor, axes: Sequence[int], **attributes: Any) -> Tensor:
-        """Adds a node whose axes became an input, in opset 18 for most reductions and in 13 for the rest."""
-        if self.opset >= (18 if op == "ReduceMean" else 13):
-            return self.add(op, tensor, self.constant(axes, np.int64), **attributes)
-        return self.add(op, tensor, axes=list(axes), **attributes)
-
-    def replace(self, node: Node, results: Sequence[Tensor | None]) -> None:
-        """Makes the node's outputs, with their names and consumers, come from `results`."""
-        outputs = list(node.outputs)
-        node.outputs.clear()
-        for output, result in zip(outputs, results, strict=False):
-            if output.name and result is not None:
-                self.graph.nodes.append(gs.Node("Identity", self._fresh_name("Identity"), {}, [result], [output]))
-
-    def close(self) -> None:
-        """Writes the graph back into the model."""
-        exported = gs.export_onnx(self.graph.cleanup().toposort(), do_type_check=False).graph
-        # The interface is kept as it was written, since graphsurgeon does not carry every kind of type.
-        for field in ("node", "initializer", "value_info"):
-            self._model.graph.ClearField(field)
-        self._model.graph.node.extend(exported.node)
-        self._model.graph.initializer.extend(exported.initializer)
-        kept_inputs = {value.name for value in exported.input}
-        for value in [value for value in self._model.graph.input if value.name not in kept_inputs]:
-            self._model.graph.input.remove(value)
-        if not any(opset.domain in STANDARD_DOMAINS for opset in self._model.opset_import):
-            self._model.opset_import.add(domain="", version=self.opset)
-        self._model.ir_version = max(self._model.ir_version, 4)  # before 4, every weight had to be an input too
+def _with_fresh_shapes(model: ModelProto) -> ModelProto:
+    """Infers shapes anew, since stated ones go stale. Stated types stay: nothing else tells those after a plugin."""
+    bare = copy_of(model)
+    for graph in all_graphs(bare):
+        for value in (*graph.value_info, *graph.output):
+            if value.type.HasField("tensor_type"):
+                value.type.tensor_type.ClearField("shape")
+    with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        return onnx.shape_inference.infer_shapes(bare, data_prop=True)
+    return bare

@@ -104,6 +104,7 @@ def _assignment(service: Service, session: Session, job: JobRow, secret: str) ->
         input_files={file.role: stored_file(file.blob) for file in job.files if file.role in FILE_OPTIONS},
         options=BuildOptions.model_validate(job.options),
         repairable=job.repairable,
+        repair_first=job.repair_first,
         pins=job.pins or [],
         timeout_s=job.timeout_s or service.settings.default_timeout_s,
         lease_s=service.settings.lease_s,

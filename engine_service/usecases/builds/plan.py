@@ -24,6 +24,7 @@ class Plan:
     target: Target
     findings: list[Finding]
     repairable: bool = False
+    repair_first: bool = False
 
 
 def plan_build(service: Service, request: BuildRequest) -> Plan:

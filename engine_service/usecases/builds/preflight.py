@@ -9,8 +9,9 @@ from importlib.metadata import version
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from engine_service.errors import Evidence, Finding, Problem, ServiceError, first_error
+from engine_service.errors import Evidence, Finding, Fix, Problem, ServiceError, first_error
 from engine_service.graph.contracts import PREFLIGHT_VERSION, Preflight, PreflightRequest
+from engine_service.options.build_options import validate_options
 from engine_service.options.reproduce import trtexec_line
 from engine_service.store.database import upsert
 from engine_service.store.tables import ModelRow, PreflightRow
@@ -25,12 +26,13 @@ from engine_service.wire.requests import BuildRequest
 
 _RELEASE = version("engine-service")
 _MOST_BLOCKERS_SPELLED_OUT = 50
+_MOST_FIXES = 4
 _turns: WeakValueDictionary[str, threading.Semaphore] = WeakValueDictionary()
 _turns_lock = threading.Lock()
 
 
 def check_build(service: Service, request: BuildRequest) -> Check:
-    plan = with_preflight(service, plan_build(service, request))
+    plan = _with_fixes(service, request)
     line = trtexec_line(plan.options, plan.target, f"{file_stem(plan.model.name)}.onnx", prepared=False)
     return Check(
         error=blocking_problem(plan.findings),
@@ -43,7 +45,7 @@ def check_build(service: Service, request: BuildRequest) -> Check:
 
 def cleared_plan(service: Service, request: BuildRequest) -> Plan:
     """Raises if there are blockers, unless the request overrides them; then they stay on the build as warnings."""
-    plan = with_preflight(service, plan_build(service, request))
+    plan = _with_fixes(service, request)
     # An axis range that matches nothing would be dropped, so no override applies to it.
     drops_an_option = plan.options.dims or any(finding.code == "unknown-axis" for finding in plan.findings)
     if (problem := blocking_problem(plan.findings)) and (request.preflight or drops_an_option):
@@ -52,18 +54,43 @@ def cleared_plan(service: Service, request: BuildRequest) -> Plan:
     return replace(plan, findings=findings)
 
 
+def _with_fixes(service: Service, request: BuildRequest) -> Plan:
+    """Runs preflight. If the request allows it, blockers' fixes are applied for as long as there are new ones."""
+    asked = plan_build(service, request)
+    applied: list[Fix] = []
+    while True:
+        plan = with_preflight(service, asked)
+        offered = (each.fix for each in plan.findings if each.severity == "error" and each.fix not in applied)
+        if not request.fix or len(applied) == _MOST_FIXES or (fix := next(filter(None, offered), None)) is None:
+            return plan
+        applied.append(fix)
+        options = validate_options(asked.options.non_defaults() | fix.options)
+        asked = replace(asked, options=options, findings=[*asked.findings, fix_notice(fix)])
+
+
+def fix_notice(fix: Fix) -> Finding:
+    return Finding("fix-applied", "warning", f"Built with {fix.flags}, as a fix.", fix.effect)
+
+
 def blocking_problem(findings: list[Finding]) -> Problem | None:
     blockers = [finding for finding in findings if finding.severity == "error"]
     if len(blockers) < 2:
         return first_error(blockers)
     shown = list(enumerate(blockers[:_MOST_BLOCKERS_SPELLED_OUT], 1))
     codes = {blocker.code for blocker in blockers}
+    fixes = list({blocker.fix.flags: blocker.fix for blocker in blockers if blocker.fix}.values())
     return Problem(
         codes.pop() if len(codes) == 1 else "preflight-blocked",
         "\n".join([f"{len(blockers)} things block this build:", *(f"{number}. {b.message}" for number, b in shown)]),
         "\n".join(f"{number}. {blocker.hint}" for number, blocker in shown),
         [item for blocker in blockers for item in blocker.evidence or [Evidence(blocker.message)]],
+        _together(fixes) if all(blocker.fix for blocker in blockers) else None,
     )
+
+
+def _together(fixes: list[Fix]) -> Fix:
+    options = {name: value for fix in fixes for name, value in fix.options.items()}
+    return Fix(options, " ".join(fix.flags for fix in fixes), " ".join(fix.effect for fix in fixes))
 
 
 def with_preflight(service: Service, plan: Plan) -> Plan:
@@ -90,7 +117,8 @@ def _answer(service: Service, plan: Plan, key: dict[str, str]) -> Plan:
             return replace(plan, findings=[*plan.findings, skipped], repairable=plan.options.repair)
         if result.is_complete:  # a check may have been skipped for a reason that passes, such as lack of memory
             _remember(service, key, result)
-    return replace(plan, options=result.options, findings=plan.findings + result.findings, repairable=result.repairable)
+    findings = plan.findings + result.findings
+    return Plan(plan.model, result.options, plan.target, findings, result.repairable, result.repair_first)
 
 
 def _remember(service: Service, key: dict[str, str], result: Preflight) -> None:

@@ -8,6 +8,7 @@ from typing import Any, get_args
 from sqlalchemy import ColumnElement, Select, and_, bindparam, func, or_, select
 from sqlalchemy.orm import Session, joinedload, selectinload
 
+from engine_service.graph.contracts import DECOMPOSED_ATTENTION
 from engine_service.options.build_options import BuildOptions
 from engine_service.options.reproduce import trtexec_line
 from engine_service.options.targets import Target
@@ -90,6 +91,12 @@ def build_views(service: Service, session: Session, builds: Sequence[BuildRow]) 
     return [_build_view(session, build, online_targets) for build in builds]
 
 
+def _with_fix(error: Document, warnings: list[Document]) -> Document:
+    """Gives an error the fix of the preflight warning that foretold it."""
+    fixes = (finding.get("fix") for finding in warnings if finding["code"] == error["code"])
+    return error | {"fix": error.get("fix") or next(filter(None, fixes), None)}
+
+
 def _build_view(session: Session, build: BuildRow, online_targets: Collection[str]) -> Build:
     job = build.job
     has_result = build.follows_its_job and job.finished_at is not None
@@ -102,6 +109,8 @@ def _build_view(session: Session, build: BuildRow, online_targets: Collection[st
     if job.model and job.target:
         options, target = BuildOptions.model_validate(job.options), Target.model_validate(job.target.spec)
         trtexec = trtexec_line(options, target, f"{file_stem(model_name)}.onnx", prepared="prepared-model" in outputs)
+        if any(repair["code"] == DECOMPOSED_ATTENTION for repair in report.get("repairs", ())):
+            trtexec += " '--decomposableAttentions=*'"
         if stored := outputs.pop("engine", None):
             precision = re.sub(r"\W+", "-", options.precision_label).strip("-")
             filename = f"{file_stem(build.name)}.{precision}.{target.builder}-{target.version}.engine"
@@ -133,7 +142,7 @@ def _build_view(session: Session, build: BuildRow, online_targets: Collection[st
             "queue_position": queue_position(session, job) if build.state == "queued" else None,
             "estimated_build_time_s": estimated_build_time_s(session, job) if build.state in ACTIVE_STATES else None,
             "latency_ms": (report.get("measurement") or {}).get("median_ms", headline.get("latency_ms")),
-            "error": job.error if has_result else build.error,
+            "error": _with_fix(job.error, build.findings) if has_result and job.error else build.error,
             "findings": [*build.findings, *report.get("findings", []), *headline.get("findings", [])],
             "repairs": report.get("repairs", []),
             "accuracy": report.get("accuracy"),

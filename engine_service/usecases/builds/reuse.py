@@ -44,7 +44,7 @@ def find_stored(session: Session, wanted: JobRow) -> Stored | None:
     for job in session.scalars(query, {"key": wanted.cache_key, "timing_cache": options.timing_cache}):
         report = AttemptReport.model_validate(job.report)
         if (
-            _may_reuse(job, report, options)
+            _may_reuse(job, report, options, needs_repair=wanted.repair_first)
             and engine_file(job).sha256 == engine_file(found[0].job if found else job).sha256
         ):
             is_checked = _has_had_checks(BuildOptions.model_validate(job.options), report, options)
@@ -62,13 +62,14 @@ def _request_of(job: JobRow) -> object:
     return job.model_id, job.target_id, (job.options or {}) | {"timing_cache": None}
 
 
-def _may_reuse(job: JobRow, report: AttemptReport, options: BuildOptions) -> bool:
+def _may_reuse(job: JobRow, report: AttemptReport, options: BuildOptions, *, needs_repair: bool) -> bool:
     was_rewritten = any(file.role == "prepared-model" for file in job.files) or any(
         finding.code == "fp16-kept-in-fp32" for finding in report.findings
     )
     if was_rewritten and report.rewrite_version != REWRITE_VERSION:
         return False
-    return options.repair or all(repair.code in EDIT_CODES for repair in report.repairs)
+    was_repaired = any(repair.code not in EDIT_CODES for repair in report.repairs)
+    return options.repair if was_repaired else not needs_repair  # without it, the builder may have misread the model
 
 
 def _has_had_checks(had: BuildOptions, report: AttemptReport, wanted: BuildOptions) -> bool:

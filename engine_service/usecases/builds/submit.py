@@ -9,7 +9,7 @@ from pathlib import Path
 from sqlalchemy import bindparam, func, select
 from sqlalchemy.orm import Session
 
-from engine_service.errors import ServiceError
+from engine_service.errors import Finding, ServiceError
 from engine_service.files import write_pieces
 from engine_service.options.build_options import FILE_OPTIONS, validate_options
 from engine_service.settings import limit_exceeded
@@ -18,7 +18,7 @@ from engine_service.store.tables import BuildRow, JobFileRow, JobRow, LabelRow, 
 from engine_service.usecases.builds.cache_key import cache_key, digest, graph_id
 from engine_service.usecases.builds.pins import read_pins
 from engine_service.usecases.builds.plan import Plan, read_options, route
-from engine_service.usecases.builds.preflight import cleared_plan
+from engine_service.usecases.builds.preflight import cleared_plan, fix_notice
 from engine_service.usecases.builds.read import get_build
 from engine_service.usecases.builds.reuse import copy_result, find_stored, judge_again
 from engine_service.usecases.builds.transitions import change_state, follow_requesters, move_job
@@ -52,7 +52,7 @@ def key_reused() -> ServiceError:
     return ServiceError("idempotency-key-reused", message, "Use a new key for each request, and keep it for repeats.")
 
 
-def submit_build(service: Service, request: BuildRequest, requester: Requester) -> Build:
+def submit_build(service: Service, request: BuildRequest, requester: Requester, notes: Iterable[Finding] = ()) -> Build:
     settings, build_id = service.settings, requester.new_id()
     with service.database.read() as session:
         is_repeat = requester.idempotency_key and _was_accepted(session, build_id, request)
@@ -73,7 +73,7 @@ def submit_build(service: Service, request: BuildRequest, requester: Requester) 
             build = new_build(session, job, request.name or plan.model.name, request.labels, build_id)
             build.request, build.model_name = request.as_given(), plan.model.name
             build.priority, build.timeout_s, build.submitted_by = request.priority, timeout_s, requester.name
-            build.findings = [asdict(finding) for finding in plan.findings]
+            build.findings = [asdict(finding) for finding in (*notes, *plan.findings)]
             build.cached, build.shared = source == "cached", source == "shared"
             change_state(session, build, job.state, _ACCEPTANCES[source])
             if not build.cached:
@@ -131,7 +131,7 @@ def _require_room_in_queue(service: Service, session: Session, submitted_by: str
         )
 
 
-def retry_build(service: Service, build_id: str, requester: Requester) -> Build:
+def retry_build(service: Service, build_id: str, requester: Requester, *, fix: bool = False) -> Build:
     """Sends the request again, to the same target. The result is a new build, since each one ends only once."""
     with service.database.read() as session:
         build = find_build(session, build_id)
@@ -140,7 +140,15 @@ def retry_build(service: Service, build_id: str, requester: Requester) -> Build:
         if build.state in ACTIVE_STATES:
             raise ServiceError("wrong-state", f"The build is {build.state}.", "Wait for it, or cancel it.", status=409)
         request = BuildRequest.model_validate(build.request | {"target": build.job.target_id, "name": build.name})
-    return submit_build(service, request, requester)
+    if not fix:
+        return submit_build(service, request, requester)
+    failed = get_build(service, build_id)
+    if failed.error is None or failed.error.fix is None or failed.options is None:
+        raise ServiceError("wrong-state", "No fix is known for this build.", "Follow its error's hint.", status=409)
+    options = validate_options(failed.options.non_defaults() | failed.error.fix.options)
+    fixed = request.model_copy(update={"options": options, "trtexec": "", "fix": True})
+    earlier = [finding for finding in failed.findings if finding.code == "fix-applied"]
+    return submit_build(service, fixed, requester, [*earlier, fix_notice(failed.error.fix)])
 
 
 def new_build(session: Session, job: JobRow, name: str, labels: dict[str, str], build_id: str = "") -> BuildRow:
@@ -166,6 +174,7 @@ def _describe_job(model: ModelRow, plan: Plan) -> JobRow:
         target_id=plan.target.id,
         options=options,
         repairable=plan.repairable,
+        repair_first=plan.repair_first,
     )
 
 

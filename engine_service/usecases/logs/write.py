@@ -108,7 +108,15 @@ def store_outcome(session: Session, job: JobRow, records: Iterable[Record]) -> P
     if report.outcome != "failed" or report.error is None:
         return None
     if report.error_is_fallback and job.run["error"]:
-        return Problem.from_json(job.run["error"])
+        return _naming_nodes(Problem.from_json(job.run["error"]), report.error)
     if job.run["stopped_at"] and report.error.code in ("builder-crashed", "timeout"):
         report.error.message += f" The log ends while {job.run['stopped_at']}."
     return report.error
+
+
+def _naming_nodes(problem: Problem, refusal: Problem) -> Problem:
+    """Replaces the names of the parser's helper layers by the ONNX nodes that the builder traced them to."""
+    layers = refusal.evidence if refusal.code == "build-failed" else []
+    for layer in sorted(layers, key=lambda layer: -len(layer.text)):  # one name may start another
+        problem.message = problem.message.replace(layer.text, str(layer.subject))
+    return problem

@@ -1,0 +1,87 @@
+"""Finds options that get round what the builder lacks. They change the model's interface, so the user must ask."""
+
+import shlex
+from collections.abc import Callable, Iterator
+
+from onnx import GraphProto
+
+from engine_service.errors import Fix, ServiceError
+from engine_service.findings.wording import some
+from engine_service.graph.model_files import copy_of
+from engine_service.graph.preflight.context import Context
+from engine_service.graph.preflight.nodes import Fault, Scope
+from engine_service.graph.preflight.profiles import is_dynamic
+from engine_service.graph.queries import tensors_read
+from engine_service.graph.repair.edits import apply_edits
+from engine_service.graph.structure import sort_nodes
+from engine_service.options.build_options import validate_options
+from engine_service.options.reproduce import named_values
+from engine_service.options.shape_text import format_shape
+
+FIXABLE_CODES = ("unsupported-op", "plugin-not-found", "operator-limit", "data-dependent-shape")
+_HEAVY_OPERATORS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Attention", "LSTM", "GRU", "RNN")
+_ONLY_REARRANGE = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity", "Cast")
+
+
+def find_fix(
+    original: Context, edited: Context, faults: list[Fault], faults_of: Callable[[Context], list[Fault]]
+) -> Fix | None:
+    """Returns the first fix after which no such fault is left. `edited` has the user's own cuts, and whole profiles."""
+    for fix in (*_fixed_shapes(edited), *_cut(edited, faults)):
+        options, model = validate_options(edited.options.non_defaults() | fix.options), copy_of(original.model)
+        try:
+            apply_edits(model, options)
+        except ServiceError:
+            continue
+        left = faults_of(Context(model, options, edited.target))
+        if not any(fault.code in FIXABLE_CODES for fault in left):
+            return fix
+    return None
+
+
+def _fixed_shapes(context: Context) -> Iterator[Fix]:
+    """Some rules need a size that the model leaves dynamic."""
+    options, dynamic = context.options, [name for name, info in context.inputs.items() if is_dynamic(info)]
+    if dynamic and len(options.profiles) == 1 and options.profiles[0].keys() == set(dynamic):
+        shapes = options.fixed_shapes | {name: options.profiles[0][name].opt for name in dynamic}
+        spelled = {name: format_shape(shape) for name, shape in shapes.items()}
+        yield Fix(
+            {"fixed_shapes": shapes, "profiles": [], "dims": {}},
+            shlex.join([f"--fix-shapes={named_values(spelled)}"]) + " in place of the shape flags",
+            f"The engine takes only {some([f'{name} of {spelled[name]}' for name in dynamic])}.",
+        )
+
+
+def _cut(context: Context, faults: list[Fault]) -> Iterator[Fix]:
+    """Ends the model before the nodes at fault, if what follows them is only post-processing."""
+    graph = GraphProto()
+    graph.CopyFrom(context.model.graph)
+    sort_nodes(graph)
+    after, read = {name for fault in faults for name in fault.node.proto.output if name}, dict[str, None]()
+    for node in graph.node:
+        if not after.isdisjoint((*node.output, *tensors_read(node))):
+            if node.op_type in _HEAVY_OPERATORS:
+                return
+            after.update(filter(None, node.output))
+            read |= dict.fromkeys([*node.input, *sorted(tensors_read(node))])
+    scope = Scope.of(graph)
+    ends = [name for name in read if name in scope.producers and name not in after and scope.value_sources(name)]
+    ends = [name for name in ends if not _rearranges(scope, name, set(ends))]
+    kept = [value.name for value in graph.output if value.name not in after]
+    lost = [value.name for value in graph.output if value.name in after]
+    if ends and lost:
+        outputs, steps = list(dict.fromkeys([*kept, *ends])), dict.fromkeys(fault.node.title for fault in faults)
+        yield Fix(
+            {"cut_outputs": outputs},
+            shlex.join([f"--cut-outputs={','.join(outputs)}"]),
+            f"The engine gives {some(ends, 8)} in place of {some(lost)}. "
+            f"Run {some(list(steps))}, and what follows, on those in your own code.",
+        )
+
+
+def _rearranges(scope: Scope, name: str, others: set[str]) -> bool:
+    """Returns whether a tensor only holds the values of one of the others in another shape."""
+    while (node := scope.producers.get(name)) is not None and node.op_type in _ONLY_REARRANGE:
+        if (name := node.input[0]) in others:
+            return True
+    return False

@@ -1,0 +1,62 @@
+"""Writes small operators that the builder lacks with ones that it has."""
+
+import numpy as np
+from onnx import TensorProto
+
+from engine_service.graph.repair.rewrite import Results, Rewrite, known, require
+
+_MOST_BASIS_ELEMENTS = 2**25
+
+
+def expm1(rewrite: Rewrite) -> Results:
+    """Uses tanh(x / 2) * (exp(x) + 1), which keeps the digits near 0 that exp(x) - 1 loses."""
+    add, (x,) = rewrite.add, rewrite.inputs(1)
+    return [add("Mul", add("Tanh", add("Mul", x, 0.5)), add("Add", add("Exp", x), 1.0))]
+
+
+def log1p(rewrite: Rewrite) -> Results:
+    """Uses 2 * atanh(x / (x + 2)) near 0, where log(1 + x) loses digits."""
+    add, (x,) = rewrite.add, rewrite.inputs(1)
+    near_zero = add("Mul", add("Atanh", add("Div", x, add("Add", x, 2.0))), 2.0)
+    return [add("Where", add("Less", add("Abs", x), 0.5), near_zero, add("Log", add("Add", x, 1.0)))]
+
+
+def floored_mod(rewrite: Rewrite) -> Results:
+    add, (x, y) = rewrite.add, rewrite.inputs(2)
+    require(not rewrite.attribute("fmod") and rewrite.element_type(x) in (TensorProto.FLOAT, TensorProto.FLOAT16))
+    remainder = add("Mod", x, y, fmod=1)
+    has_wrong_sign = add("Less", add("Mul", add("Sign", remainder), add("Sign", y)), 0.0)
+    return [add("Where", has_wrong_sign, add("Add", remainder, y), remainder)]
+
+
+def any_or_all(rewrite: Rewrite) -> Results:
+    x, *axes = rewrite.inputs(len(rewrite.node.inputs))
+    require(rewrite.element_type(x) == TensorProto.BOOL)
+    return [rewrite.add("Greater", rewrite.again([rewrite.cast(x, TensorProto.FLOAT), *axes])[0], 0.0)]
+
+
+def fourier_transform(rewrite: Rewrite) -> Results:
+    """Multiplies by a constant matrix, whose rows are the transforms of each real and imaginary unit impulse."""
+    add, (x, given_length, given_axis) = rewrite.add, rewrite.inputs(3)
+    rank, parts = rewrite.rank(x), rewrite.fixed_size(x, -1)
+    axis = rewrite.attribute("axis", 1 if rewrite.opset < 20 else -2)
+    axis = (axis if given_axis is None else int(known(rewrite.value(given_axis)).flat[0])) % rank
+    size, is_inverse, is_onesided = (
+        rewrite.fixed_size(x, axis),
+        rewrite.attribute("inverse"),
+        rewrite.attribute("onesided"),
+    )
+    length = 2 * (size - 1) if is_inverse and is_onesided else size
+    length = length if given_length is None else int(known(rewrite.value(given_length)).flat[0])
+    kept = length // 2 + 1 if is_onesided and not is_inverse else length
+    result_parts = 1 if is_inverse and is_onesided else 2
+    require(0 < size * parts * kept * result_parts <= _MOST_BASIS_ELEMENTS and parts <= 2)
+    impulses = (np.eye(size)[:, None, :] * np.array([1, 1j])[:parts, None]).reshape(-1, size)
+    transform = np.fft.fft if not is_inverse else np.fft.irfft if is_onesided else np.fft.ifft
+    spectra = transform(impulses, length)[:, :kept]
+    basis = np.stack([spectra.real, spectra.imag][:result_parts], -1).reshape(size * parts, -1)
+    order = [*(each for each in range(rank - 1) if each != axis), axis, rank - 1]
+    rows = add("Reshape", add("Transpose", x, perm=order), [0] * (rank - 2) + [-1])
+    result = add("MatMul", rows, rewrite.constant(basis, rewrite.element_type(x)))
+    result = add("Reshape", result, [0] * (rank - 2) + [kept, result_parts])
+    return [add("Transpose", result, perm=np.argsort(order).tolist())]

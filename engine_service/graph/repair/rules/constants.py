@@ -1,0 +1,39 @@
+"""Computes before the build what the parser needs as a constant, and drops what nothing reads."""
+
+from engine_service.graph.queries import REDUCTIONS
+from engine_service.graph.repair.rewrite import Results, Rewrite, is_read, known, require
+
+CONSTANT_INPUTS: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(REDUCTIONS, (1,)),
+    **dict.fromkeys(("Squeeze", "Unsqueeze", "CumSum", "TopK", "OneHot", "Split", "Trilu", "Upsample", "STFT"), (1,)),
+    **dict.fromkeys(("Resize", "Dropout", "QuantizeLinear", "DequantizeLinear", "InstanceNormalization"), (1, 2)),
+    "Pad": (1, 2, 3),
+    "Slice": (3, 4),
+    "NonMaxSuppression": (2, 3, 4),
+}
+"""The inputs that some version of the parser needs as constants."""
+
+
+def unused_node(rewrite: Rewrite) -> Results:
+    require(not any(map(is_read, rewrite.node.outputs)))
+    return []
+
+
+def unused_outputs(rewrite: Rewrite) -> Results:
+    optional = [output for output in rewrite.node.outputs[1:] if output.name]
+    require(optional and not any(map(is_read, optional)))
+    return rewrite.again(rewrite.node.inputs)
+
+
+def constant_node(rewrite: Rewrite) -> Results:
+    return [rewrite.constant(known(rewrite.value(output))) for output in rewrite.node.outputs]
+
+
+def computed_inputs(rewrite: Rewrite) -> Results:
+    inputs = list(rewrite.node.inputs)
+    for index in CONSTANT_INPUTS[rewrite.node.op_type]:
+        tensor = inputs[index] if index < len(inputs) else None
+        if tensor is not None and tensor.producer() and (value := rewrite.value(tensor)) is not None:
+            inputs[index] = rewrite.constant(value)
+    require(rewrite.constants)
+    return rewrite.again(inputs, len(rewrite.node.outputs))

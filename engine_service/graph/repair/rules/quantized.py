@@ -1,0 +1,147 @@
+"""Turns ONNX Runtime's quantized operators into the QuantizeLinear and DequantizeLinear form that TensorRT takes."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto
+
+from engine_service.graph.repair.rewrite import Results, Rewrite, Value, require
+from engine_service.graph.repair.rules.fused import CONV_ATTRIBUTES
+
+_FLOAT_ATTRIBUTES = {
+    "LeakyRelu": ("alpha",),
+    "AveragePool": ("auto_pad", "ceil_mode", "count_include_pad", "kernel_shape", "pads", "strides"),
+}
+
+
+def _dequantized(rewrite: Rewrite, tensor: Value, scale: Value, zero_point: Value | None, axis: int = 0) -> Value:
+    require(rewrite.rank(scale) <= 1)
+    return rewrite.add("DequantizeLinear", tensor, scale, zero_point, axis=axis)
+
+
+def _float_bias(rewrite: Rewrite, bias: Value | None, input_scale: Value, weight_scale: Value) -> Value | None:
+    """Returns an INT32 bias as floats, which the next round computes unless the bias is an input."""
+    if bias is None:
+        return None
+    return rewrite.add("DequantizeLinear", bias, rewrite.add("Mul", input_scale, weight_scale), axis=0)
+
+
+def qlinear_conv(rewrite: Rewrite) -> Results:
+    given = rewrite.inputs(9)
+    require(not rewrite.attribute("channels_last"))
+    x, weights = _dequantized(rewrite, *given[:3]), _dequantized(rewrite, *given[3:6])
+    bias = _float_bias(rewrite, given[8], given[1], given[4])
+    convolved = rewrite.add("Conv", x, weights, bias, **rewrite.attributes(*CONV_ATTRIBUTES))
+    return [rewrite.add("QuantizeLinear", convolved, *given[6:8])]
+
+
+def qlinear_binary(rewrite: Rewrite) -> Results:
+    given = rewrite.inputs(8)
+    left, right = _dequantized(rewrite, *given[:3]), _dequantized(rewrite, given[3], given[4], given[5], -1)
+    result = rewrite.add(rewrite.node.op_type.removeprefix("QLinear"), left, right)
+    return [rewrite.add("QuantizeLinear", result, *given[6:])]
+
+
+def qlinear_unary(rewrite: Rewrite) -> Results:
+    given, operator = rewrite.inputs(5), rewrite.node.op_type.removeprefix("QLinear")
+    require(not rewrite.attribute("channels_last"))
+    x, attributes = _dequantized(rewrite, *given[:3]), rewrite.attributes(*_FLOAT_ATTRIBUTES.get(operator, ()))
+    if operator == "Softmax":  # on any other axis, its meaning depends on the opset that it was made from
+        require(rewrite.attribute("axis", -1) in (-1, rewrite.rank(x) - 1))
+    return [rewrite.add("QuantizeLinear", rewrite.add(operator, x, **attributes), *given[3:])]
+
+
+def qlinear_concat(rewrite: Rewrite) -> Results:
+    given = rewrite.inputs(len(rewrite.node.inputs))
+    parts = [_dequantized(rewrite, *given[index : index + 3]) for index in range(2, len(given), 3)]
+    return [rewrite.add("QuantizeLinear", rewrite.add("Concat", *parts, **rewrite.attributes("axis")), *given[:2])]
+
+
+def qgemm(rewrite: Rewrite) -> Results:
+    given, alpha = rewrite.inputs(9), rewrite.attribute("alpha", 1.0)
+    left = _dequantized(rewrite, *given[:3])
+    right = _dequantized(rewrite, given[3], given[4], given[5], 0 if rewrite.attribute("transB") else 1)
+    bias = _float_bias(rewrite, given[6], given[1], given[4])
+    result = rewrite.add("Gemm", left, right, bias, alpha=alpha, beta=alpha, **rewrite.attributes("transA", "transB"))
+    return [result if given[7] is None else rewrite.add("QuantizeLinear", result, *given[7:])]
+
+
+def int32_bias(rewrite: Rewrite) -> Results:
+    bias, scale, zero_point = rewrite.inputs(3)
+    require(rewrite.element_type(bias) == TensorProto.INT32 and rewrite.rank(bias) <= 1)
+    require(all(rewrite.is_constant(tensor) for tensor in (bias, scale, zero_point) if tensor is not None))
+
+    def compute() -> NDArray[Any]:
+        offset = 0 if zero_point is None else rewrite.weights(zero_point)
+        return np.asarray((rewrite.weights(bias) - offset).astype(np.float32) * rewrite.weights(scale))
+
+    shape = [rewrite.fixed_size(bias, 0)] if rewrite.rank(bias) else []
+    return [rewrite.derived(rewrite.element_type(scale), shape, compute)]
+
+
+class _BlockWeights:
+    """The weights of a MatMulNBits node: for each output column, blocks of rows that share a scale."""
+
+    def __init__(self, rewrite: Rewrite) -> None:
+        self._rewrite = rewrite
+        self.x, self._packed, self._scales, self.zero_points, reordering, self.bias = rewrite.inputs(6)
+        self.bits, self.block_size = rewrite.attribute("bits", 4), rewrite.attribute("block_size", 0)
+        self.rows, self.columns = rewrite.attribute("K", 0), rewrite.attribute("N", 0)
+        require(reordering is None and self.bits in (2, 4, 8) and min(self.block_size, self.rows, self.columns) > 0)
+        require(all(rewrite.is_constant(each) for each in (self._packed, self._scales, self.zero_points) if each))
+        self.blocks = math.ceil(self.rows / self.block_size)
+        self.middle = 2 ** (self.bits - 1)
+
+    def _unpacked(self, tensor: Value) -> NDArray[Any]:
+        packed = self._rewrite.weights(tensor).reshape(self.columns, -1, 1)
+        shifts = np.arange(0, 8, self.bits, dtype=np.uint8)
+        return np.asarray((packed >> shifts) & np.uint8(2**self.bits - 1)).reshape(self.columns, -1).T
+
+    def centred(self) -> NDArray[Any]:
+        """Returns the whole numbers, less the middle of their range, by padded row and column."""
+        return np.asarray(self._unpacked(self._packed) - np.uint8(self.middle)).view(np.int8)
+
+    def scales(self) -> NDArray[Any]:
+        return self._rewrite.weights(self._scales).reshape(self.columns, self.blocks).T
+
+    def offsets(self) -> NDArray[Any]:
+        """Returns what each block's own zero point adds to all of its weights."""
+        if self.zero_points is None:
+            return np.zeros((self.blocks, self.columns), np.float32)
+        if self._rewrite.element_type(self.zero_points) == TensorProto.UINT8:
+            zero_points = self._unpacked(self.zero_points)[: self.blocks]
+        else:
+            zero_points = self._rewrite.weights(self.zero_points).reshape(self.columns, self.blocks).T
+        return np.asarray((self.middle - zero_points.astype(np.float32)) * self.scales())
+
+
+def matmul_nbits_as_int4(rewrite: Rewrite) -> Results:
+    """Keeps the weights in 4 bits. TensorRT's INT4 has no zero points, so those act on each block's sum of inputs."""
+    add, weights = rewrite.add, _BlockWeights(rewrite)
+    require(weights.bits <= 4 and weights.block_size <= 256 and rewrite.opset >= 21)
+    x, float_type, padded_rows = weights.x, rewrite.element_type(weights.x), weights.blocks * weights.block_size
+    if padded_rows > weights.rows:
+        x = add("Pad", x, [0, padded_rows - weights.rows], None, [-1])
+    numbers = rewrite.derived(TensorProto.INT4, [padded_rows, weights.columns], weights.centred)
+    scales = rewrite.derived(float_type, [weights.blocks, weights.columns], weights.scales)
+    product = add("MatMul", x, add("DequantizeLinear", numbers, scales, axis=0, block_size=weights.block_size))
+    if weights.zero_points is not None:
+        shape = add("Concat", add("Shape", x, end=-1), [weights.blocks, weights.block_size], axis=0)
+        sums = rewrite.reduce("ReduceSum", add("Reshape", x, shape), [-1], keepdims=0)
+        offsets = rewrite.derived(float_type, [weights.blocks, weights.columns], weights.offsets)
+        product = add("Add", product, add("MatMul", sums, offsets))
+    return [rewrite.plus(product, weights.bias)]
+
+
+def matmul_nbits_as_floats(rewrite: Rewrite) -> Results:
+    weights = _BlockWeights(rewrite)
+
+    def compute() -> NDArray[Any]:
+        numbers = weights.centred().reshape(weights.blocks, weights.block_size, weights.columns)
+        floats = numbers * weights.scales().astype(np.float32)[:, None] + weights.offsets()[:, None]
+        return np.asarray(floats.reshape(-1, weights.columns)[: weights.rows])
+
+    floats = rewrite.derived(rewrite.element_type(weights.x), [weights.rows, weights.columns], compute)
+    return [rewrite.plus(rewrite.add("MatMul", weights.x, floats), weights.bias)]

@@ -1,0 +1,129 @@
+"""Writes operators that sample an image at computed places: AffineGrid, and the modes of Resize that TensorRT lacks."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto
+
+from engine_service.graph.repair.rewrite import Results, Rewrite, Value, known, require
+
+
+def affine_grid(rewrite: Rewrite) -> Results:
+    add, (theta, size) = rewrite.add, rewrite.inputs(2)
+    rank, grid = rewrite.fixed_size(size, 0) - 2, []
+    matrix = rewrite.cast(theta, TensorProto.FLOAT)
+    for column in range(rank + 1):  # x, y, perhaps z, and the translation
+        term = add("Reshape", add("Gather", matrix, column, axis=2), [-1, *[1] * rank, rank])
+        if column < rank:
+            count = add("Gather", size, rank + 1 - column)
+            steps, length = (rewrite.cast(each, TensorProto.FLOAT) for each in (rewrite.positions(count), count))
+            if rewrite.attribute("align_corners"):
+                places = add("Div", steps, add("Max", add("Sub", length, 1.0), 1.0))
+            else:
+                places = add("Div", add("Add", steps, 0.5), length)
+            places = add("Sub", add("Mul", places, 2.0), 1.0)
+            term = add("Mul", term, add("Reshape", places, [-1, *[1] * (column + 1)]))
+        grid.append(term)
+    return [rewrite.cast(add("Sum", *grid), rewrite.element_type(theta))]
+
+
+def upscaling_with_antialias(rewrite: Rewrite) -> Results:
+    """Drops antialiasing where no axis shrinks, since it then does nothing."""
+    scales = known(rewrite.value(rewrite.inputs(3)[2]))
+    require(rewrite.attribute("antialias") and scales.size and scales.min() >= 1)
+    return rewrite.again(rewrite.node.inputs, antialias=None)
+
+
+def resize(rewrite: Rewrite) -> Results:
+    """Resizes one fixed axis after the other, as a weighted sum of the few pixels that each new pixel draws on."""
+    x, region, scales, sizes = rewrite.inputs(4)
+    rank, mode = rewrite.rank(x), rewrite.attribute("coordinate_transformation_mode", "half_pixel")
+    axes = [axis % rank for axis in rewrite.attribute("axes") or range(rank)]
+    spans = (
+        known(rewrite.value(region)).reshape(2, -1).T.tolist() if mode == "tf_crop_and_resize" else [(0, 1)] * len(axes)
+    )
+    for axis, (scale, count), (start, end) in zip(axes, _scales(rewrite, x, axes, scales, sizes), spans, strict=False):
+        if scale == 1 and (start, end) == (0, 1):
+            continue
+        size = rewrite.fixed_size(x, axis)
+        count = int(size * scale * (end - start)) if count is None else count
+        places = _source_places(mode, size, count, scale, start, end)
+        pixels, weights = _taps(rewrite, places, size, scale)
+        is_outside = ((places < 0) | (places > size - 1)) & (mode == "tf_crop_and_resize")
+        x = _weighted_sum(rewrite, x, axis, pixels, weights)
+        if is_outside.any():
+            outside = is_outside.reshape(-1, *[1] * (rank - axis - 1))
+            x = rewrite.add("Where", outside, rewrite.attribute("extrapolation_value", 0.0), x)
+    return [x]
+
+
+def _scales(
+    rewrite: Rewrite, x: Value, axes: list[int], scales: Value | None, sizes: Value | None
+) -> list[tuple[float, int | None]]:
+    """Returns each axis's scale, and its new size if the node states that."""
+    if sizes is None:
+        return [(scale, None) for scale in known(rewrite.value(scales)).tolist()]
+    found: list[tuple[float, int | None]] = []
+    for index, axis in enumerate(axes):
+        size, wanted = rewrite.shape(x)[axis], rewrite.value(rewrite.add("Gather", sizes, index))
+        if size is None and wanted is None and axis == 0:
+            found.append((1.0, None))  # a dynamic batch, which the sizes repeat
+        else:
+            found.append((int(known(wanted)) / known(size), int(known(wanted))))
+    if (policy := rewrite.attribute("keep_aspect_ratio_policy", "stretch")) == "stretch":
+        return found
+    scale = (min if policy == "not_larger" else max)(scale for scale, _ in found)
+    return [(scale, int(scale * rewrite.fixed_size(x, axis) + 0.5)) for axis in axes]
+
+
+def _source_places(mode: str, size: int, count: int, scale: float, start: float, end: float) -> NDArray[Any]:
+    new = np.arange(count)
+    if mode == "tf_crop_and_resize":
+        return np.asarray((size - 1) * (start + (end - start) * (new / (count - 1) if count > 1 else new + 0.5)))
+    centred = (new + 0.5) / scale - 0.5
+    return {
+        "half_pixel": centred,
+        "pytorch_half_pixel": centred if count > 1 else new * 0.0,
+        "half_pixel_symmetric": centred + size / 2 * (1 - count / (size * scale)),
+        "align_corners": new * (size - 1) / max(size * scale - 1, 1e-9),
+        "asymmetric": new / scale,
+    }[mode]
+
+
+def _taps(rewrite: Rewrite, places: NDArray[Any], size: int, scale: float) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Returns, for each new pixel, the old pixels that it draws on and their weights."""
+    mode = rewrite.attribute("mode", "nearest")
+    if mode == "nearest":
+        nearest = {
+            "round_prefer_floor": np.ceil(places - 0.5),
+            "round_prefer_ceil": np.floor(places + 0.5),
+            "floor": np.floor(places),
+            "ceil": np.ceil(places),
+        }[rewrite.attribute("nearest_mode", "round_prefer_floor")]
+        return nearest.clip(0, size - 1)[:, None], np.ones((len(places), 1))
+    narrowing = min(scale, 1) if rewrite.attribute("antialias") else 1
+    reach = math.ceil((2 if mode == "cubic" else 1) / narrowing)
+    pixels = np.floor(places)[:, None] + np.arange(1 - reach, reach + 1)
+    distance, a = np.abs(pixels - places[:, None]) * narrowing, rewrite.attribute("cubic_coeff_a", -0.75)
+    if mode == "cubic":
+        near, far = np.polyval([a + 2, -a - 3, 0, 1], distance), a * np.polyval([1, -5, 8, -4], distance)
+        weights = np.where(distance <= 1, near, far * (distance < 2))
+    else:
+        weights = np.maximum(1 - distance, 0)
+    if rewrite.attribute("exclude_outside"):
+        weights *= (pixels >= 0) & (pixels < size)
+    total = weights.sum(1, keepdims=True)
+    return pixels.clip(0, size - 1), weights / np.where(total == 0, 1, total)
+
+
+def _weighted_sum(rewrite: Rewrite, x: Value, axis: int, pixels: NDArray[Any], weights: NDArray[Any]) -> Value:
+    if pixels.shape[1] == 1:
+        return rewrite.add("Gather", x, pixels[:, 0].astype(np.int64), axis=axis)
+    require(rewrite.element_type(x) in (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16))
+    factors = rewrite.constant(
+        weights.reshape(*weights.shape, *[1] * (rewrite.rank(x) - axis - 1)), rewrite.element_type(x)
+    )
+    terms = rewrite.add("Mul", rewrite.add("Gather", x, pixels.astype(np.int64), axis=axis), factors)
+    return rewrite.reduce("ReduceSum", terms, [axis + 1], keepdims=0)
