@@ -138,6 +138,6 @@ def refusal(response, status, code):
     """Checks the one error shape, and returns the error."""
     assert response.status_code == status, response.text
     error = response.json()["error"]
-    assert set(error) == {"code", "message", "hint", "evidence"}
+    assert set(error) == {"code", "message", "hint", "evidence", "fix"}
     assert error["code"] == code and error["message"] and error["hint"]
     return error

@@ -88,8 +88,7 @@ CRASH = Cause(
 NODE_REJECTED = Cause(
     "node-rejected",
     "The ONNX parser stopped",
-    "Check the node's inputs and attributes against the message, fold constants (`polygraphy surgeon sanitize "
-    "--fold-constants`), or export it in another form.",
+    "Check the node's inputs and attributes against the message, or export it in another form.",
 )
 UNKNOWN = Cause(
     "unknown-failure",
@@ -211,8 +210,8 @@ CAUSES = (
     Cause(
         "non-constant-input",
         "An input must be a constant",
-        "Fold constants (`polygraphy surgeon sanitize --fold-constants`) so that the value is an initializer, or "
-        "fix it at export.",
+        "If the value follows from an input or a dynamic axis, fix it at export. If it is computed from constants "
+        "alone, `engine-service build` folds it, as does `polygraphy surgeon sanitize --fold-constants`.",
         r"must resolve to a build-time constant|(?:be|as|not) an initializer|is_weights\(\)"
         r"|must be a (?:build.time )?constant",
     ),
@@ -252,9 +251,16 @@ CAUSES = (
     ),
     Cause(
         "shape-error",
+        "A convolution gets another number of channels than its weights have",
+        "If the input's channel axis is dynamic, give it the model's own number of channels in the shape flags. "
+        "Otherwise check that the input has its channels first.",
+        r"kernel weights has count \d+ but \d+ was expected",
+    ),
+    Cause(
+        "shape-error",
         "Tensor shapes do not fit",
         "Check the shapes that reach this node, at the profile's minimum, optimum and maximum. Export a Reshape with "
-        "-1 rather than a fixed batch size, give both branches of an If one rank, and fold constants.",
+        "-1 rather than a fixed batch size, and give both branches of an If one rank.",
         r"(?i)shape|dimension|broadcast|\brank|nbDims|volume|conformable",
     ),
     Cause(

@@ -26,7 +26,7 @@ _PLUGIN_NAME = re.compile(
 )
 _UNIMPLEMENTED = re.compile(r"any implementation for node (.+?)\.?(?: In \w+ at |, try increasing|\)?$)", re.MULTILINE)
 _NAMED_LAYER = re.compile(
-    r"\bI\w+Layer ([^\s:]+)(?::| has )|Error \(([^\s(]\S*): |[Ii]nput tensor (\S+?)\.?(?: |$)"
+    r"\bI\w+Layer ([^\s:]+)(?::| has )|Error \(([^\s(]\S*): |[Ii]nput tensor (?!or )(\S+?)\.?(?: |$)"
     r"|\((?:Tensor|Network input) (\S+) "
 )
 _SOURCE_POSITION = re.compile(r" In [\w~()]+ at \S+:\d+|\[\w+\.(?:cpp|h):\d+: \w+\] |^\S+\.cpp:\d+: ")

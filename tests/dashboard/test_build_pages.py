@@ -207,3 +207,15 @@ def test_activity_counts_a_cache_hit_as_time_saved(request, shared_servers, data
     assert server.client.build(path).cached
     import_log(server, tuned_log())
     assert [now - then for now, then in zip(totals(), before, strict=True)] == pytest.approx([2, 1, built.build_time_s])
+
+
+def test_a_failed_builds_fix_is_one_click_away(open_page, server, client, tmp_path):
+    text = """g (float[1,50,4] b, float[1,1,50] s) => (int64[n,3] keep) <int64[1] k = {10}> {
+        boxes = Relu (b)\n scores = Sigmoid (s)\n keep = NonMaxSuppression (boxes, scores, k) }"""
+    failed = client.build(models.save(models.from_text(text), tmp_path), preflight=False)
+    page = open_page(server)
+    page.goto(f"/builds/{failed.id}")
+    expect(page.get_by_text("--cut-outputs=boxes,scores").first).to_be_visible()
+    page.get_by_role("button", name="Build with this fix").click()
+    page.wait_for_url(lambda url: failed.id not in url)
+    assert client.wait(page.url.rpartition("/")[2]).state == "succeeded"

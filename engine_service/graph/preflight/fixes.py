@@ -69,7 +69,8 @@ def _cut(context: Context, faults: list[Fault]) -> Iterator[Fix]:
     ends = [name for name in ends if not _rearranges(scope, name, set(ends))]
     kept = [value.name for value in graph.output if value.name not in after]
     lost = [value.name for value in graph.output if value.name in after]
-    if ends and lost:
+    has_a_network = any(node.op_type in _HEAVY_OPERATORS for node in graph.node)
+    if ends and lost and (has_a_network or scope.inputs.isdisjoint(read)):  # else the cut leaves nothing worth having
         outputs, steps = list(dict.fromkeys([*kept, *ends])), dict.fromkeys(fault.node.title for fault in faults)
         yield Fix(
             {"cut_outputs": outputs},

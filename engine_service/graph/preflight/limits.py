@@ -92,6 +92,8 @@ def _attention(node: Node) -> _Limits:
 
 
 def _attention_heads(node: Node) -> _Limits:
+    if node.source(0) == node.source(1):
+        yield "the builder crashes when queries and keys are one tensor", _PLAIN_ATTENTION
     if node.scope.parent is not None:
         yield "it cannot be built inside a branch or a loop", _PLAIN_ATTENTION
     key, value = (shape[-1] if (shape := node.input_shape(index)) else None for index in (1, 2))
@@ -116,6 +118,13 @@ def _gemm(node: Node) -> _Limits:
 
 def _layer_normalization(node: Node) -> _Limits:
     return _extra_outputs(node, "the mean and the inverse deviation")
+
+
+def _loop(node: Node) -> _Limits:
+    body = node.attribute("body")
+    condition = body.input[1].name if body is not None and len(body.input) > 1 else None
+    if not node.input(1) and condition and any(condition in inner.input for inner in body.node):
+        yield "its body reads a condition that it is not given", "Give the Loop a constant true as its condition."
 
 
 def _mod(node: Node) -> _Limits:
@@ -177,6 +186,7 @@ _PARSER_RULES: dict[str, Callable[[Node], _Limits]] = {
     "Clip": _clip,
     "Gemm": _gemm,
     "LayerNormalization": _layer_normalization,
+    "Loop": _loop,
     "LpPool": _pool,
     "MaxPool": _pool,
     "Mod": _mod,

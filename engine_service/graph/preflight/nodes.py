@@ -120,6 +120,14 @@ class Node:
     def constant(self, index: int) -> NDArray[Any] | None:
         return self.scope.constant(self.input(index)) if self.input(index) else None
 
+    def source(self, index: int) -> str:
+        """Returns the name that an input has before any Identity."""
+        name, seen = self.input(index), set[str]()
+        while name not in seen and (maker := self.scope.owner(name).producers.get(name)) is not None:
+            seen.add(name)  # a malformed graph may have a cycle
+            name = maker.input[0] if maker.op_type == "Identity" else name
+        return name
+
     def is_computed(self, index: int) -> bool:
         maker = self.scope.owner(self.input(index)).producers.get(self.input(index))
         return maker is not None and maker.op_type not in ("Constant", "Identity")
@@ -175,7 +183,9 @@ class Fault:
 def as_findings(faults: Iterable[Fault]) -> Iterator[Finding]:
     groups: dict[tuple[str, Severity, str, str], list[Node]] = defaultdict(list)
     for fault in faults:
-        groups[fault.code, fault.severity, fault.cause, fault.hint].append(fault.node)
+        nodes = groups[fault.code, fault.severity, fault.cause, fault.hint]
+        if not nodes or nodes[-1] is not fault.node:
+            nodes.append(fault.node)
     for (code, severity, cause, hint), nodes in groups.items():
         message = f"{some([node.title for node in nodes], 3)}: {cause}."
         evidence = [Evidence(f"{node.title}: {cause}", subject=node.label) for node in nodes[:_MOST_EVIDENCE]]

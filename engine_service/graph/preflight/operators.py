@@ -93,8 +93,8 @@ def _why_not_imported(node: Node) -> str | None:
     if node.operator in ("MatMulNBits", "GroupQueryAttention"):
         return "the builder takes it only in special forms, and with a plugin or a cache of its own"
     has_more = any(node.proto.output[1:]) or any(map(node.input, (3, 4, 6, 7)))
-    if node.operator == "MultiHeadAttention" and has_more:
-        return "the builder takes it only without a bias, a padding mask and a cache"
+    if node.operator == "MultiHeadAttention" and (has_more or node.source(0) == node.source(1)):
+        return "the builder takes it only without a bias, a padding mask and a cache, and with keys of its own"
     return None
 
 
@@ -118,7 +118,10 @@ def _missing_plugin(context: Context, node: Node) -> Fault:
         hint = "The converter left a TensorFlow call in the graph. Convert the model again, so that none remains."
     else:
         guess = did_you_mean(node.operator, context.plugin_operators)
-        hint = f"Have its plugin installed on a worker and name it with --staticPlugins, or {_CUT}.{guess}"
+        hint = (
+            f"If you have a TensorRT plugin for it, install that on a worker and name it with --staticPlugins.{guess} "
+            f"Otherwise export the model with standard operators, or {_CUT}."
+        )
     # Other versions have importers of their own for some of ONNX Runtime's operators, and a target that lists no
     # plugins may not have been asked for them.
     is_known = context.is_measured or (bool(context.target.plugin_operators) and node.proto.domain != "com.microsoft")

@@ -36,6 +36,7 @@ class RepairKind:
     also_for: Collection[str] = ()
     """If the target lacks a node of one of these kinds, the rules are tried on all their operators, lacked or not."""
     wants_opset: int = 13
+    since_tensorrt: tuple[int, ...] = ()
 
 
 def _microsoft(*operators: str) -> list[str]:
@@ -51,7 +52,11 @@ CATALOG = [
     RepairKind(
         "constants-folded",
         "Computed before the build what is constant",
-        [([ANY_OPERATOR], constants.constant_node), (constants.CONSTANT_INPUTS, constants.computed_inputs)],
+        [
+            ([ANY_OPERATOR], constants.constant_node),
+            (constants.CONSTANT_INPUTS, constants.computed_inputs),
+            (["Loop"], constants.omitted_loop_condition),
+        ],
     ),
     RepairKind(
         "uint8-widened",
@@ -99,6 +104,7 @@ CATALOG = [
         "Rewrote as DequantizeLinear and MatMul, with the weights still in 4 bits",
         [(_microsoft("MatMulNBits"), quantized.matmul_nbits_as_int4)],
         wants_opset=21,
+        since_tensorrt=(10,),
     ),
     RepairKind(
         "weights-unpacked",

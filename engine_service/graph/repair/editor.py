@@ -85,6 +85,9 @@ class GraphEditor:
             edited.graph.ClearField(field)
             getattr(edited.graph, field).extend(getattr(self._original.graph, field))
         drop_unused(edited.graph)
+        for graph in all_graphs(edited):
+            made = {name for node in graph.node for name in node.output}
+            remove_where(graph.value_info, lambda value: value.name not in made)  # noqa: B023 - it is called at once
         domains = {"", *(node.domain for node in all_nodes(edited))}
         remove_where(edited.opset_import, lambda entry: entry.domain not in domains)
         return edited

@@ -32,7 +32,6 @@ MENDABLE_CHECKS = {
     "quantization": check_quantization,
 }
 _MOST_ROUNDS = 16
-_FIRST_TENSORRT_WITH_INT4 = (10,)
 
 
 @dataclass
@@ -106,9 +105,8 @@ class _Rounds:
             return None
         from engine_service.graph.repair.editor import GraphEditor
 
-        rules = _RulesInForce({_operator(node.domain, node.op_type) for node in lacked})
-        has_int4 = context.is_rtx or context.target.version_numbers >= _FIRST_TENSORRT_WITH_INT4
-        editor = GraphEditor(with_opset(context.model, rules.wanted_opset if has_int4 else 13), self._store)
+        rules = _RulesInForce({_operator(node.domain, node.op_type) for node in lacked}, context)
+        editor = GraphEditor(with_opset(context.model, rules.wanted_opset), self._store)
         names, has_changed = {node.name for node in lacked}, False
         for node in editor.nodes():
             name, is_lacked = str(node.name), node.name in names
@@ -132,11 +130,13 @@ class _Rounds:
 
 
 class _RulesInForce:
-    def __init__(self, lacked_operators: set[str]) -> None:
+    def __init__(self, lacked_operators: set[str], context: Context) -> None:
         from engine_service.graph.repair.catalog import ANY_OPERATOR, CATALOG
 
         self._by_operator: dict[str, list[tuple[RepairKind, Rule]]] = defaultdict(list)
-        for kind in CATALOG:
+        for kind in (
+            kind for kind in CATALOG if context.is_rtx or context.target.version_numbers >= kind.since_tensorrt
+        ):
             for operators, rule in kind.rules:
                 for operator in lacked_operators if ANY_OPERATOR in operators else operators:
                     self._by_operator[operator].append((kind, rule))

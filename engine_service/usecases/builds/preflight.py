@@ -69,7 +69,7 @@ def _with_fixes(service: Service, request: BuildRequest) -> Plan:
 
 
 def fix_notice(fix: Fix) -> Finding:
-    return Finding("fix-applied", "warning", f"Built with {fix.flags}, as a fix.", fix.effect)
+    return Finding("fix-applied", "warning", f"As a fix, this build has {fix.flags}.", fix.effect)
 
 
 def blocking_problem(findings: list[Finding]) -> Problem | None:

@@ -33,6 +33,9 @@ _BUILD_WITH_JOB = (
 )
 _BUILDS_CONSULTED = 5
 
+# Once preflight has found a range for every dynamic input, a missing profile is only a symptom.
+_VAGUE_CODES = ("unknown-failure", "builder-internal-error", "missing-profile")
+
 
 def get_build(service: Service, build_id: str) -> Build:
     with service.database.read() as session:
@@ -91,10 +94,15 @@ def build_views(service: Service, session: Session, builds: Sequence[BuildRow]) 
     return [_build_view(session, build, online_targets) for build in builds]
 
 
-def _with_fix(error: Document, warnings: list[Document]) -> Document:
-    """Gives an error the fix of the preflight warning that foretold it."""
-    fixes = (finding.get("fix") for finding in warnings if finding["code"] == error["code"])
-    return error | {"fix": error.get("fix") or next(filter(None, fixes), None)}
+def _as_foretold(error: Document, findings: list[Document]) -> Document:
+    """Adds to the builder's error what preflight's warning of the same fault knows: its fix, or even its cause."""
+    for warning in findings:
+        if warning["code"] == "data-dependent-shape" and error["code"] in _VAGUE_CODES:
+            message = f"{error['message']} The likely cause: {warning['evidence'][0]['text']}."
+            return warning | {"message": message, "evidence": [*error["evidence"], *warning["evidence"]]}
+        if warning["code"] == error["code"] and warning.get("fix"):
+            return error | {"fix": warning["fix"]}
+    return error
 
 
 def _build_view(session: Session, build: BuildRow, online_targets: Collection[str]) -> Build:
@@ -106,6 +114,7 @@ def _build_view(session: Session, build: BuildRow, online_targets: Collection[st
     headline = (job.headline if has_result else None) or {}
     trtexec = headline.get("command_line")
     model_name = build.model_name or ""
+    foreseen = [each for each in build.findings if not (each["code"] == "needs-repair" and report.get("repairs"))]
     if job.model and job.target:
         options, target = BuildOptions.model_validate(job.options), Target.model_validate(job.target.spec)
         trtexec = trtexec_line(options, target, f"{file_stem(model_name)}.onnx", prepared="prepared-model" in outputs)
@@ -142,8 +151,8 @@ def _build_view(session: Session, build: BuildRow, online_targets: Collection[st
             "queue_position": queue_position(session, job) if build.state == "queued" else None,
             "estimated_build_time_s": estimated_build_time_s(session, job) if build.state in ACTIVE_STATES else None,
             "latency_ms": (report.get("measurement") or {}).get("median_ms", headline.get("latency_ms")),
-            "error": _with_fix(job.error, build.findings) if has_result and job.error else build.error,
-            "findings": [*build.findings, *report.get("findings", []), *headline.get("findings", [])],
+            "error": _as_foretold(job.error, build.findings) if has_result and job.error else build.error,
+            "findings": [*foreseen, *report.get("findings", []), *headline.get("findings", [])],
             "repairs": report.get("repairs", []),
             "accuracy": report.get("accuracy"),
             "measurement": report.get("measurement"),

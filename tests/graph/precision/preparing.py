@@ -21,7 +21,9 @@ WEAKLY_TYPED = Target(builder="tensorrt", version="10.3.0", platform="linux-aarc
 _BUILDER = Path(__file__).parents[2] / "findings/rtx_build.py"
 
 
-def run_prepare(model, folder, *, arrays=None, target=STRONGLY_TYPED, repair=False, export_batches=False, **options):
+def run_prepare(
+    model, folder, *, arrays=None, target=STRONGLY_TYPED, repair=False, refused=(), export_batches=False, **options
+):
     """`model` is a ModelProto or a path."""
     work = Path(tempfile.mkdtemp(dir=folder))
     if not isinstance(model, Path):
@@ -33,6 +35,7 @@ def run_prepare(model, folder, *, arrays=None, target=STRONGLY_TYPED, repair=Fal
         options=BuildOptions(samples=None if arrays is None else "0" * 64, **options),
         target=target,
         repair=repair,
+        refused_operators=refused,
         samples_path=None if arrays is None else save_samples(work, arrays),
         export_batches=export_batches,
     )

@@ -51,10 +51,11 @@ def said(result):
 
 
 def builder_accepts(folder, body, **options):
+    """`body` is a model's text or its path."""
     request = {
         "target": RTX.model_dump(),
         "options": validate_options(options).non_defaults(),
-        "model_path": str(model_file(folder, body)),
+        "model_path": str(model_file(folder, body) if isinstance(body, str) else body),
         "work_dir": str(folder),
         "phase_path": str(folder / "phase"),
         "plugin_paths": {},

@@ -1,112 +1,66 @@
-"""Each repair keeps the results under ONNX Runtime, and leaves only standard, valid ONNX."""
-
-import copy
+"""Each rule keeps the results under ONNX Runtime, and leaves valid ONNX that the real builder takes."""
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
-from engine_service.errors import ServiceError
-from engine_service.graph.describe import tensor_info
+from engine_service.graph.contracts import DECOMPOSED_ATTENTION
 from engine_service.graph.example import example_model
-from engine_service.graph.repair.catalog import repair_steps
-from engine_service.graph.repair.edits import apply_edits
-from engine_service.options.build_options import validate_options
+from engine_service.graph.preflight.context import Context
+from engine_service.graph.repair.catalog import CATALOG
+from engine_service.graph.repair.lower import lower
+from engine_service.graph.repair.rules import fused
+from engine_service.graph.walk import all_nodes
+from engine_service.options.build_options import BuildOptions
 from tests import models
+from tests.graph.precision.preparing import refused, run_prepare
+from tests.graph.preflight.asking import RTX, builder_accepts, check_file, codes, tensorrt
+from tests.graph.repair.cases import CASES, HEADS, MS, POOLED, VECTORS, graph, outputs
 
-VECTORS = "float[2,3,4] x, float[2,3,4] s, float[4] g, float[4] b"
-IMAGE = "float[1,2,5,5] x, float[2,2,3,3] w, float[2] b, float[1,2,3,3] z"
-MS = "com.microsoft"
-
-FUSED = [
-    (IMAGE, f'y = {MS}.FusedConv <activation = "Relu"> (x, w, b, z)'),
-    (IMAGE, f'y = {MS}.FusedConv <activation = "Clip", activation_params = [0.0, 0.6], pads = [1,1,1,1]> (x, w)'),
-    (IMAGE, f'y = {MS}.FusedConv <activation = "HardSigmoid", activation_params = [0.3, 0.4]> (x, w, b)'),
-    (
-        "float[3,4] x, float[5,4] w, float[5] b",
-        f'y = {MS}.FusedGemm <activation = "LeakyRelu", activation_alpha = 0.2, transB = 1> (x, w, b)',
-    ),
-    (VECTORS, f"y = {MS}.FusedMatMul <alpha = 0.5, transB = 1> (x, s)"),
-    ("float[3,2,4] x, float[2,3,5] s", f"y = {MS}.FusedMatMul <transBatchA = 1, transA = 1> (x, s)"),
-    (VECTORS, f"y = {MS}.Gelu (x)"),
-    (VECTORS, f"y = {MS}.BiasGelu (x, b)"),
-    (VECTORS, f"y = {MS}.FastGelu (x, b)"),
-    (VECTORS, f"y = {MS}.QuickGelu <alpha = 1.5> (x)"),
-    (VECTORS, f"n, m, v, t = {MS}.SkipLayerNormalization <epsilon = 0.01> (x, s, g, b, g)\n y = Add (n, t)"),
-    (VECTORS, f"y = {MS}.SkipSimplifiedLayerNormalization <epsilon = 0.01> (x, s, g, b)"),
-    (VECTORS, "y = SimplifiedLayerNormalization <axis = -1, epsilon = 0.01> (x, g)"),
-    (
-        "int32[2,3] i, int32[2,3] t, float[9,4] w, float[6,4] p, float[9,4] e, float[4] g, float[4] b",
-        f"y, m = {MS}.EmbedLayerNormalization (i, t, w, p, e, g, b)",
-    ),
+EVERY_CASE = [
+    pytest.param(code, model, id=f"{code}: {name}") for code, cases in CASES.items() for name, model in cases.items()
 ]
-SEQUENCES = [
-    "q = SplitToSequence <axis = 1, keepdims = 0> (x)\n i = Constant <value_int = -1> ()\n y = SequenceAt (q, i)",
-    "n = Constant <value_int = 3> ()\n q = SplitToSequence <axis = 2> (x, n)\n i = Constant <value_int = 1> ()\n"
-    "y = SequenceAt (q, i)",
-    "n = Constant <value_ints = [1, 2]> ()\n q = SplitToSequence <axis = 1> (x, n)\n e = SequenceErase (q)\n"
-    "y = ConcatFromSequence <axis = 0> (e)",
-    "q = SequenceConstruct (x, x)\n i = Constant <value_int = 1> ()\n r = SequenceInsert (q, s, i)\n"
-    "y = ConcatFromSequence <axis = -1, new_axis = 1> (r)",
-]
-UINT8 = [
-    "t = Transpose <perm = [1, 0]> (u)\n y = Cast <to = 1> (t)",
-    "k = Constant <value = uint8 {200}> ()\n a = Add (u, k)\n m = Mul (a, u)\n d = Sub (u, m)\n y = Cast <to = 1> (d)",
-    "k = Constant <value = uint8 {7}> ()\n d = Div (u, k)\n y = Cast <to = 1> (d)",
-    "a = Abs (f)\n k = Constant <value_float = 40.0> ()\n"
-    "m = Mul (a, k)\n c = Cast <to = 2> (m)\n y = Cast <to = 1> (c)",
-]
-# For x of N by 3 by 4, the axis is 3 - 1. Ignoring `start` would read N instead.
-COMPUTED_AXIS = """h = Shape <start = 1> (x)\n z = Constant <value_ints = [0]> ()\n first = Gather (h, z)
-    one = Constant <value_ints = [1]> ()\n axes = Sub (first, one)\n y = ReduceSum (x, axes)"""
+# The parser of some releases lacks these, and says so.
+NAMED_BY_THE_BUILDER = ["Gelu", "SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization"]
 
 
-def graph(inputs, body, opset=17):
-    return models.from_text(f"g ({inputs}) => (float[] y) {{\n{body}\n}}", opset, f', "{MS}" : 1')
+def lowered(model, target=RTX, refused=(), **options):
+    return lower(Context(model, BuildOptions(**options), target), refused=refused)
 
 
-def outputs(model):
-    random = np.random.default_rng(0)
-    session = onnxruntime.InferenceSession(model.SerializeToString())
-    feeds = {}
-    for given in session.get_inputs():
-        shape = [size if isinstance(size, int) else 2 for size in given.shape]
-        dtype, top = {"tensor(uint8)": (np.uint8, 256), "tensor(int32)": (np.int32, 9)}.get(given.type, (None, None))
-        feeds[given.name] = random.integers(0, top, shape, dtype) if dtype else random.normal(size=shape).astype("f")
-    return session.run(None, feeds)
+def operators(lowering):
+    return [node.op_type for node in all_nodes(lowering.context.model)]
 
 
-def assert_repaired(original, code):
-    repaired = copy.deepcopy(original)
-    assert [repair.code for repair in repair_steps(repaired)] == [code]
-    np.testing.assert_allclose(outputs(repaired)[0], outputs(original)[0], rtol=1e-4, atol=1e-5)
-    onnx.checker.check_model(onnx.shape_inference.infer_shapes(repaired, strict_mode=True))
-    assert not [node for node in repaired.graph.node if node.domain or "Sequence" in node.op_type]
-    return repaired
+def test_every_kind_of_repair_has_cases():
+    assert CASES.keys() == {kind.code for kind in CATALOG}
 
 
-@pytest.mark.parametrize("opset", [13, 18])
-@pytest.mark.parametrize(("inputs", "body"), FUSED)
-def test_fused_operators(inputs, body, opset):
-    assert_repaired(graph(inputs, body, opset), "fused-operators-expanded")
+@pytest.mark.parametrize(("code", "model"), EVERY_CASE)
+def test_the_results_stay(tmp_path, code, model):
+    preparation = run_prepare(model, tmp_path, repair=True, refused=NAMED_BY_THE_BUILDER)
+    assert [repair.code for repair in preparation.repairs] == [code]
+    assert preparation.repairs[0].check.status == "passed", preparation.repairs[0].check
+    repaired = onnx.load(preparation.model_path)
+    inferred = onnx.shape_inference.infer_shapes(repaired, strict_mode=True)
+    inferred.graph.output[0].type.tensor_type.shape.SetInParent()  # these models do not state it
+    onnx.checker.check_model(inferred)
+    assert not lowered(repaired).faults_before
+    step = 0.031 if code == "quantization-rewritten" else 1e-4
+    for size in (2, 3):
+        np.testing.assert_allclose(outputs(repaired, size)[0], outputs(model, size)[0], rtol=1e-4, atol=step)
 
 
-@pytest.mark.parametrize("body", SEQUENCES)
-def test_sequences(body):
-    assert_repaired(graph(VECTORS, body), "sequences-replaced")
-
-
-@pytest.mark.parametrize("body", UINT8)
-def test_uint8(body):
-    repaired = assert_repaired(graph("uint8[8,9] u, float[8,9] f", body), "uint8-widened")
-    inner = onnx.shape_inference.infer_shapes(repaired).graph.value_info
-    assert "UINT8" not in {tensor_info(value).type for value in inner}
-
-
-def test_folding_heeds_the_start_of_a_shape_node():
-    repaired = assert_repaired(graph("float[N,3,4] x", COMPUTED_AXIS), "constants-folded")
-    assert [node.op_type for node in repaired.graph.node] == ["ReduceSum"]
+@pytest.mark.slow
+@pytest.mark.parametrize(("code", "model"), [case for case in EVERY_CASE if "at opset 11" not in case.id])
+def test_preflight_foresees_the_repair_and_the_builder_takes_it(tmp_path, code, model):
+    is_dynamic = any(axis.dim_param for value in model.graph.input for axis in value.type.tensor_type.shape.dim)
+    onnx.save(model, tmp_path / "model.onnx")
+    preflight = check_file(tmp_path / "model.onnx", tmp_path, dims={"N": "1:2:3"} if is_dynamic else {})
+    assert codes(preflight) == []
+    assert preflight.repairable or model.graph.node[0].op_type in NAMED_BY_THE_BUILDER
+    preparation = run_prepare(model, tmp_path, repair=True, refused=NAMED_BY_THE_BUILDER, check_accuracy=False)
+    assert builder_accepts(tmp_path, preparation.model_path, **preflight.options.non_defaults())
 
 
 @pytest.mark.parametrize(
@@ -115,36 +69,92 @@ def test_folding_heeds_the_start_of_a_shape_node():
         example_model(),
         graph("uint8[8,9] u", "y = Cast <to = 1> (u)"),
         graph("float[N,3,4] x", "h = Shape <end = 1> (x)\n y = ReduceSum (x, h)"),
-        graph("float[2,3,4] x, int64 i", "q = SplitToSequence (x)\n y = SequenceAt (q, i)"),
         graph(VECTORS, f"n, y = {MS}.SkipLayerNormalization (x, s, g, b)"),
+        graph(VECTORS, "y = LayerNormalization (x, g)"),
+        graph("float[4] x, int64[2,1] i, float[2] u", 'y = ScatterND <reduction = "add"> (x, i, u)'),
+        graph("float[2,N,1] x", "y = DFT (x)"),
+        graph(POOLED, f"y = {MS}.FusedConv ()"),
     ],
-    ids=["healthy", "cast at the edge", "dynamic axis", "dynamic position", "mean is used"],
+    ids=[
+        "healthy",
+        "cast at the edge",
+        "dynamic axis",
+        "mean is used",
+        "fused kernel",
+        "scatter",
+        "any length",
+        "malformed",
+    ],
 )
 def test_what_needs_or_allows_no_repair_is_left_alone(model):
-    before = model.SerializeToString()
-    assert list(repair_steps(model)) == []
-    assert model.SerializeToString() == before
+    before, lowering = model.SerializeToString(), lowered(model)
+    assert (lowering.repairs, lowering.context.model.SerializeToString()) == ([], before)
 
 
-def test_cutting_and_fixing():
-    model = example_model("batch")
-    options = validate_options({"cut_inputs": ["p1"], "cut_outputs": ["p2"], "fixed_shapes": {"images": "5x3x32x32"}})
-    assert [edit.code for edit in apply_edits(model, options)] == ["model-cut", "shapes-fixed"]
-    assert [node.name for node in model.graph.node] == ["conv2", "relu2", "pool2"]
-    assert [(value.name, tensor_info(value).shape) for value in model.graph.input] == [("p1", [5, 16, 16, 16])]
-    assert outputs(model)[0].shape == (5, 32, 1, 1)
+def test_only_the_nodes_that_the_target_lacks_change():
+    model = graph(
+        POOLED, "a = MaxPool <kernel_shape=[2,2]> (x)\n [wide] y = MaxPool <kernel_shape=[2,2], dilations=[2,2]> (a)"
+    )
+    lowering = lowered(model)
+    assert (lowering.repairs[0].nodes, operators(lowering).count("MaxPool")) == (["wide"], 1)
+    assert set(lowering.origins.values()) == {"wide"}
 
 
-@pytest.mark.parametrize(
-    ("options", "said"),
-    [
-        ({"cut_outputs": ["feature"]}, "Did you mean features"),
-        ({"cut_outputs": ["pool2"]}, "a node, which makes p2"),
-        ({"cut_inputs": ["p2"], "cut_outputs": ["p1"]}, "no output depends on it"),
-        ({"fixed_shapes": {"images": "1x4x32x32"}}, "cannot become 1x4x32x32"),
-        ({"fixed_shapes": {"image": "1x3x32x32"}}, "Did you mean images"),
-    ],
-)
-def test_bad_edits_are_explained(options, said):
-    with pytest.raises(ServiceError, match=said):
-        apply_edits(example_model("batch"), validate_options(options))
+def test_a_plugin_keeps_its_operator():
+    model, target = graph(VECTORS, f"y = {MS}.QuickGelu (x)"), tensorrt(plugin_operators=["QuickGelu"])
+    assert lowered(model, target).repairs == []
+
+
+def test_what_only_the_builder_names_is_written_out():
+    model = graph(VECTORS, "y = LayerNormalization (x, g)")
+    assert "LayerNormalization" not in operators(lowered(model, tensorrt("8.5.2"), ["LayerNormalization"]))
+
+
+def test_attention_is_left_to_the_builder_first():
+    model = graph(HEADS, "y = Attention (q, k, k)", 23)
+    assert [(repair.code, operators(lowered(model))) for repair in lowered(model).repairs] == [
+        (DECOMPOSED_ATTENTION, ["Attention"])
+    ]
+    assert lowered(model, precision="fp16").repairs == []
+    for lowering in (lowered(model, refused=["Attention"]), lowered(model, tensorrt("10.3.0"))):
+        assert "Attention" not in operators(lowering)
+
+
+def test_a_function_is_repaired_at_each_call():
+    text = f"""g (float[2,4] x) => (float[] y) {{ a = acme.Gate (x)\n y = acme.Gate (a) }}
+    <domain: "acme", opset_import: ["" : 17, "{MS}" : 1]> Gate (i) => (o) {{ o = {MS}.QuickGelu (i) }}"""
+    assert operators(lowered(models.from_text(text, 17, f', "acme" : 1, "{MS}" : 1'))).count("Sigmoid") == 2
+
+
+def test_a_fault_that_a_rule_only_moves_is_told_of_the_users_node():
+    body = """q = QuantizeLinear (x, s, z)\n [product] r = QLinearMatMul (q, s, z, q, s, z, s, z)
+        y = DequantizeLinear (r, s, z)"""
+    faults = lowered(graph("float[2,2] x", body, s=np.float32(0.1), z=np.uint8(3))).remaining
+    assert "product (QLinearMatMul)" in [fault.node.title for fault in faults]
+    assert not [fault for fault in faults if "/" in fault.node.label]
+
+
+def test_four_bit_weights_stay_small_unless_the_builder_has_no_such_type(tmp_path):
+    model = CASES["weights-kept-4-bit"]["symmetric"]
+    assert run_prepare(model, tmp_path, repair=True).model_path.stat().st_size < 1.3 * model.ByteSize()
+    old = CASES["weights-kept-4-bit"]["at an old opset, with a bias"]
+    assert [repair.code for repair in lowered(old, tensorrt("8.6.1")).repairs] == ["weights-unpacked"]
+    assert [repair.code for repair in lowered(model, tensorrt("8.6.1")).repairs] == ["weights-unpacked"]
+
+
+def test_a_deep_fp16_model_passes_the_check(tmp_path):
+    blocks = "".join(
+        f"m{i} = MatMul (x{i}, w)\n g{i} = {MS}.FastGelu (m{i})\n"
+        f"x{i + 1} = {MS}.SkipLayerNormalization (g{i}, x{i}, s)\n"
+        for i in range(24)
+    )
+    weights = {"w": np.random.default_rng(0).normal(size=(32, 32)).astype("e") / 4, "s": np.ones(32, "e")}
+    model = graph("float16[1,8,32] x0", blocks + "y = Cast <to = 1> (x24)", **weights)
+    assert run_prepare(model, tmp_path, repair=True).repairs[0].check.status == "passed"
+
+
+@pytest.mark.parametrize("element_type", ["float", "float16"])
+def test_a_wrong_rule_is_caught(tmp_path, monkeypatch, element_type):
+    monkeypatch.setattr(fused, "_gated", lambda rewrite, x, _: [rewrite.add("Relu", x)])
+    model = graph(f"{element_type}[4,8] x", f"g = {MS}.FastGelu (x)\n y = Cast <to = 1> (g)")
+    refused("repair-changed-results", run_prepare, model, tmp_path, repair=True)

@@ -1,7 +1,7 @@
 """Computes before the build what the parser needs as a constant, and drops what nothing reads."""
 
 from engine_service.graph.queries import REDUCTIONS
-from engine_service.graph.repair.rewrite import Results, Rewrite, is_read, known, require
+from engine_service.graph.repair.rewrite import Results, Rewrite, is_read, known, producer, require
 
 CONSTANT_INPUTS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(REDUCTIONS, (1,)),
@@ -27,6 +27,14 @@ def unused_outputs(rewrite: Rewrite) -> Results:
 
 def constant_node(rewrite: Rewrite) -> Results:
     return [rewrite.constant(known(rewrite.value(output))) for output in rewrite.node.outputs]
+
+
+def omitted_loop_condition(rewrite: Rewrite) -> Results:
+    """Gives a counted loop the condition true, if its body only passes the condition on."""
+    count, condition, *states = rewrite.inputs(max(len(rewrite.node.inputs), 2))
+    body = rewrite.attribute("body")
+    require(condition is None and known(producer(body.outputs[0], "Identity")).inputs[0] is body.inputs[1])
+    return rewrite.again([count, rewrite.constant(True), *states], len(rewrite.node.outputs))
 
 
 def computed_inputs(rewrite: Rewrite) -> Results:

@@ -1,6 +1,5 @@
 """Writes operators that sample an image at computed places: AffineGrid, and the modes of Resize that TensorRT lacks."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -103,10 +102,10 @@ def _taps(rewrite: Rewrite, places: NDArray[Any], size: int, scale: float) -> tu
             "ceil": np.ceil(places),
         }[rewrite.attribute("nearest_mode", "round_prefer_floor")]
         return nearest.clip(0, size - 1)[:, None], np.ones((len(places), 1))
-    narrowing = min(scale, 1) if rewrite.attribute("antialias") else 1
-    reach = math.ceil((2 if mode == "cubic" else 1) / narrowing)
+    require(scale >= 1 or not rewrite.attribute("antialias"))
+    reach = 2 if mode == "cubic" else 1
     pixels = np.floor(places)[:, None] + np.arange(1 - reach, reach + 1)
-    distance, a = np.abs(pixels - places[:, None]) * narrowing, rewrite.attribute("cubic_coeff_a", -0.75)
+    distance, a = np.abs(pixels - places[:, None]), rewrite.attribute("cubic_coeff_a", -0.75)
     if mode == "cubic":
         near, far = np.polyval([a + 2, -a - 3, 0, 1], distance), a * np.polyval([1, -5, 8, -4], distance)
         weights = np.where(distance <= 1, near, far * (distance < 2))

@@ -61,6 +61,8 @@ def pooling(rewrite: Rewrite) -> Results:
     if operator == "LpPool":
         total = pooled(_padded(rewrite, add("Pow", add("Abs", x), power), before, beyond, 0.0), "Sum")
         return [rewrite.cast(add("Pow", total, 1 / power), element_type)]
+    # ONNX's reference and ONNX Runtime count such an overhang differently, so no one graph is equal.
+    require(not (rewrite.attribute("count_include_pad") and any(overhangs)))
     sizes = [rewrite.size(x, axis) for axis in range(2, len(windows) + 2)]
     counted = add("Expand", np.ones((), np.float32), rewrite.vector(1, 1, *sizes))
     counted = _padded(rewrite, counted, before, after, float(rewrite.attribute("count_include_pad", 0)))

@@ -1,0 +1,34 @@
+"""Cuts and fixed sizes."""
+
+import pytest
+
+from engine_service.errors import ServiceError
+from engine_service.graph.describe import tensor_info
+from engine_service.graph.example import example_model
+from engine_service.graph.repair.edits import apply_edits
+from engine_service.options.build_options import validate_options
+from tests.graph.repair.cases import outputs
+
+
+def test_cutting_and_fixing():
+    model = example_model("batch")
+    options = validate_options({"cut_inputs": ["p1"], "cut_outputs": ["p2"], "fixed_shapes": {"images": "5x3x32x32"}})
+    assert [edit.code for edit in apply_edits(model, options)] == ["model-cut", "shapes-fixed"]
+    assert [node.name for node in model.graph.node] == ["conv2", "relu2", "pool2"]
+    assert [(value.name, tensor_info(value).shape) for value in model.graph.input] == [("p1", [5, 16, 16, 16])]
+    assert outputs(model)[0].shape == (5, 32, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"cut_outputs": ["feature"]}, "Did you mean features"),
+        ({"cut_outputs": ["pool2"]}, "a node, which makes p2"),
+        ({"cut_inputs": ["p2"], "cut_outputs": ["p1"]}, "no output depends on it"),
+        ({"fixed_shapes": {"images": "1x4x32x32"}}, "cannot become 1x4x32x32"),
+        ({"fixed_shapes": {"image": "1x3x32x32"}}, "Did you mean images"),
+    ],
+)
+def test_bad_edits_are_explained(options, said):
+    with pytest.raises(ServiceError, match=said):
+        apply_edits(example_model("batch"), validate_options(options))
