@@ -13,6 +13,8 @@ from benchmarks.figures import TABLE_HEAD
 ROOT = Path(__file__).parent.parent
 PARTS = {
     "builds": "beside_polygraphy",
+    "exports": "real_exports",
+    "repairs": "lowering",
     "logs": "log_parsing",
     "history": "large_history",
     "status": "busy_status",

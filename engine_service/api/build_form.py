@@ -27,7 +27,7 @@ _FIELDS = {
     "trtexec": {"type": "string", "examples": ["--fp16 --shapes=images:4x3x640x640"]},
     "options": {"type": "string", "description": "The typed options, as JSON."},
     "label": {"type": "array", "items": {"type": "string"}, "description": "KEY=VALUE"},
-    **{name: {"type": "string"} for name in ("name", "target", "priority", "timeout_s", "cache", "preflight")},
+    **{name: {"type": "string"} for name in ("name", "target", "priority", "timeout_s", "cache", "preflight", "fix")},
 }
 FORM_BODY = {
     "requestBody": {

@@ -40,7 +40,7 @@ def print_build(build: Mapping[str, Any], *, as_json: bool) -> None:
             say(f"  {name + ':':<12}{value}")
     for repair in build["repairs"]:
         say(f"Repair [{repair['code']}]: {repair['message']}")
-    print_findings(build["findings"])
+    print_findings(each for each in build["findings"] if not (each["code"] == "repairable" and build["repairs"]))
     if build["error"]:
         say(describe_problem("Error", Problem.from_json(build["error"])))
 

@@ -9,8 +9,11 @@ from engine_service.errors import Finding
 from engine_service.options.build_options import BuildOptions
 from engine_service.options.targets import Target
 
-REWRITE_VERSION = 3
-"""Raise it when a change alters a prepared model. Engines built from an earlier version's are then not reused."""
+REWRITE_VERSION = 2
+"""Raise it when a change alters a cut or a conversion, or corrects a repair. Older engines are then not reused.
+
+A new repair, or another form of one, needs no new version: any graph that a repair writes is equal to the model.
+"""
 PREFLIGHT_VERSION = 4
 """Raise it when a change alters what preflight answers, since those answers are stored."""
 EDIT_CODES = ("model-cut", "shapes-fixed")

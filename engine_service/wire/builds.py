@@ -176,6 +176,8 @@ class Check(BaseModel):
     options: BuildOptions
     target: Target
     trtexec: str
+    needs_repair: bool = False
+    """The builder cannot take the model as it is, so it would be repaired first."""
 
 
 class BuildList(BaseModel):

@@ -80,9 +80,8 @@ def check(connection: Connection, request: Request, as_json: bool) -> int:
         print_json(result)
     else:
         print_findings(map(asdict, result.findings))
-        needs_repair = not result.error and any(finding.code == "needs-repair" for finding in result.findings)
         verdict = f"{'Blocked' if result.error else 'No blockers found'} for {result.target.title}"
-        say(f"{verdict}; it builds after a repair." if needs_repair else f"{verdict}.")
+        say(f"{verdict}; it builds after a repair." if result.needs_repair and not result.error else f"{verdict}.")
     return 2 if result.error else 0
 
 

@@ -28,7 +28,7 @@ def check_bounds(context: Context) -> Iterator[Finding]:
             hint = (
                 "Give sizes that agree with each other. An attention mask is as long as the past plus the new tokens."
             )
-            yield Finding("bounds-cannot-run", "warning", message, hint, [Evidence(message, subject=node.name)])
+            yield Finding("profile-shape-invalid", "warning", message, hint, [Evidence(message, subject=node.name)])
 
 
 def first_conflict(context: Context, profile: Profile) -> tuple[str, NodeProto, str] | None:

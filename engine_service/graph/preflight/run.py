@@ -141,10 +141,9 @@ def _repair_notice(lowering: Lowering) -> Finding:
         message = f"The builder may reject {nodes}, and repair is turned off."
         return Finding("repair-off", "info", message, "If it does, drop --no-repair.", evidence)
     hint = "Any repair is compared with the original and recorded on the build. --no-repair forbids it."
+    message = f"If the builder rejects the model as it is, it will be repaired at {nodes}."
     if lowering.is_needed:
         message = f"The builder cannot take the model as it is, so it is repaired at {nodes}."
-        return Finding("needs-repair", "info", message, hint, evidence)
-    message = f"If the builder rejects the model as it is, it will be repaired at {nodes}."
     return Finding("repairable", "info", message, hint, evidence)
 
 

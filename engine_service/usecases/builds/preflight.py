@@ -40,6 +40,7 @@ def check_build(service: Service, request: BuildRequest) -> Check:
         options=plan.options,
         target=plan.target,
         trtexec=line,
+        needs_repair=plan.repair_first,
     )
 
 

@@ -114,7 +114,6 @@ def _build_view(session: Session, build: BuildRow, online_targets: Collection[st
     headline = (job.headline if has_result else None) or {}
     trtexec = headline.get("command_line")
     model_name = build.model_name or ""
-    foreseen = [each for each in build.findings if not (each["code"] == "needs-repair" and report.get("repairs"))]
     if job.model and job.target:
         options, target = BuildOptions.model_validate(job.options), Target.model_validate(job.target.spec)
         trtexec = trtexec_line(options, target, f"{file_stem(model_name)}.onnx", prepared="prepared-model" in outputs)
@@ -152,7 +151,7 @@ def _build_view(session: Session, build: BuildRow, online_targets: Collection[st
             "estimated_build_time_s": estimated_build_time_s(session, job) if build.state in ACTIVE_STATES else None,
             "latency_ms": (report.get("measurement") or {}).get("median_ms", headline.get("latency_ms")),
             "error": _as_foretold(job.error, build.findings) if has_result and job.error else build.error,
-            "findings": [*foreseen, *report.get("findings", []), *headline.get("findings", [])],
+            "findings": [*build.findings, *report.get("findings", []), *headline.get("findings", [])],
             "repairs": report.get("repairs", []),
             "accuracy": report.get("accuracy"),
             "measurement": report.get("measurement"),

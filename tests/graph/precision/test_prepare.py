@@ -5,13 +5,13 @@ import onnx
 import onnxruntime
 import pytest
 
-from engine_service.graph import model_files, prepare
-from engine_service.graph.contracts import Repair
+from engine_service.graph import model_files
 from engine_service.graph.example import example_model
+from engine_service.graph.repair.rules import fused
 from tests.graph.precision.preparing import WEAKLY_TYPED, build_log, finding, images, node_types, refused, run_prepare
 from tests.models import from_text
 
-FUSED = """g (float[2,8] x) => (float[2,8] y) { [activate] y = com.microsoft.Gelu (x) }"""
+FUSED = """g (float[2,8] x) => (float[2,8] y) { [activate] y = com.microsoft.FastGelu (x) }"""
 
 
 def test_a_model_that_needs_nothing_leaves_no_files(tmp_path):
@@ -62,26 +62,22 @@ def test_a_repair_is_checked_and_then_converted(tmp_path):
 
 
 def test_a_precision_given_for_a_node_passes_to_those_that_replace_it(tmp_path):
-    body = FUSED.replace("y = com.microsoft.Gelu (x)", "g = com.microsoft.Gelu (x)  [flip] y = Neg (g)")
+    body = FUSED.replace("y = com.microsoft.FastGelu (x)", "g = com.microsoft.FastGelu (x)  [flip] y = Neg (g)")
     model = from_text(body, domains=', "com.microsoft" : 1')
     preparation = run_prepare(model, tmp_path, repair=True, precision="fp16", layer_precisions={"activate": "fp32"})
     types = node_types(preparation)
-    assert (types["activate/Erf"], types["flip"]) == ("FLOAT", "FLOAT16")
+    assert (types["activate/Tanh"], types["flip"]) == ("FLOAT", "FLOAT16")
 
 
 def test_a_repair_that_only_scales_the_results_is_caught(tmp_path, monkeypatch):
-    def faulty_steps(model):
-        yield Repair(code="harmless", message="Changed nothing.", nodes=[])
-        model.graph.initializer[0].float_data[0] = 2.002
-        yield Repair(code="faulty", message="Changed a factor.", nodes=["double"])
-
-    monkeypatch.setattr(prepare, "repair_steps", faulty_steps)
-    model = from_text("g (float[2,8] x) => (float[2,8] y) <float two = {2}> { [double] y = Mul (x, two) }")
-    assert "faulty" in refused("repair-changed-results", run_prepare, model, tmp_path, repair=True).message
+    gated = fused._gated
+    monkeypatch.setattr(fused, "_gated", lambda rewrite, x, gate: gated(rewrite, rewrite.add("Mul", x, 1.001), gate))
+    model = from_text(FUSED, domains=', "com.microsoft" : 1')
+    assert "fused-operators" in refused("repair-changed-results", run_prepare, model, tmp_path, repair=True).message
 
 
 def test_a_repair_that_cannot_be_checked_says_why(tmp_path):
-    body = FUSED.replace("[activate] y = com.microsoft.Gelu (x)", "g = com.microsoft.Gelu (x)  y = vendor.Magic (g)")
+    body = FUSED.replace("y = com.microsoft.FastGelu (x)", "g = com.microsoft.FastGelu (x)  y = vendor.Magic (g)")
     preparation = run_prepare(from_text(body, domains=', "com.microsoft" : 1, "vendor" : 1'), tmp_path, repair=True)
     assert preparation.repairs[0].check.status == "not-run" and "Magic" in preparation.repairs[0].check.reason
     assert finding(preparation, "repair-not-checked").severity == "warning"

@@ -133,7 +133,7 @@ def test_a_wildcard_gives_shapes_to_every_input_that_it_fits(client, save):
 
 def test_bounds_at_which_the_model_cannot_run_are_named(client, save):
     checked = client.check(client.upload_model(save(DECODER)), trtexec="--dim batch=1,new=2,past=3,total=5:5:9")
-    assert codes(checked.findings) == ["bounds-cannot-run"]
+    assert codes(checked.findings) == ["profile-shape-invalid"]
     assert "max shapes: at apply_mask" in checked.findings[0].message
 
 

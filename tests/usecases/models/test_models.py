@@ -11,7 +11,7 @@ import pytest
 
 from engine_service.graph.example import example_model
 from tests import models
-from tests.graph.repair.test_rewrites import FUSED, SEQUENCES, UINT8, VECTORS, graph
+from tests.graph.repair.cases import FUSED, SEQUENCES, UINT8, VECTORS, graph
 from tests.servers import refusal
 
 RANGE = "--minShapes=images:1x3x32x32 --optShapes=images:4x3x32x32 --maxShapes=images:8x3x32x32"
