@@ -62,7 +62,8 @@ def _prepare_and_build(attempt: Attempt, model_path: Path, inputs: Mapping[str, 
             return stored or _build(attempt, model_path, inputs, preparation)
         except ServiceError as error:
             named = _operators_to_blame(error.problem, preparation)
-            has_more_to_try = not named <= (refused or frozenset()) or (refused is None and assignment.repairable)
+            may_mend = assignment.repairable or "is_decomposable" in error.problem.message
+            has_more_to_try = not named <= (refused or frozenset()) or (refused is None and may_mend)
             if not (attempt.options.repair and error.problem.code in REFUSAL_CODES and has_more_to_try):
                 raise
             refused = named.union(refused or ())
@@ -76,7 +77,8 @@ def _prepare_and_build(attempt: Attempt, model_path: Path, inputs: Mapping[str, 
 def _operators_to_blame(refusal: Problem, preparation: Preparation) -> frozenset[str]:
     if refusal.code == "parse-failed":
         return frozenset(str(item.subject) for item in refusal.evidence)
-    return frozenset(["Attention"] if preparation.decomposes_attention else [])  # past parsing, no node is named
+    # Past parsing no node is named, but attention is built by the graph compiler, Myelin.
+    return frozenset(["Attention"] if preparation.decomposes_attention and "Myelin" in refusal.message else [])
 
 
 def _changes(preparation: Preparation) -> list[tuple[str, list[str]]]:

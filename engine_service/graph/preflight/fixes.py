@@ -3,9 +3,10 @@
 import shlex
 from collections.abc import Callable, Iterator
 
-from onnx import GraphProto
+from onnx import GraphProto, ModelProto, NodeProto
 
 from engine_service.errors import Fix, ServiceError
+from engine_service.findings.operators import STANDARD_OPERATORS
 from engine_service.findings.wording import some
 from engine_service.graph.model_files import copy_of
 from engine_service.graph.preflight.context import Context
@@ -14,12 +15,24 @@ from engine_service.graph.preflight.profiles import is_dynamic
 from engine_service.graph.queries import tensors_read
 from engine_service.graph.repair.edits import apply_edits
 from engine_service.graph.structure import sort_nodes
+from engine_service.graph.walk import nested_nodes
 from engine_service.options.build_options import validate_options
 from engine_service.options.reproduce import named_values
 from engine_service.options.shape_text import format_shape
 
 FIXABLE_CODES = ("unsupported-op", "plugin-not-found", "operator-limit", "data-dependent-shape")
-_HEAVY_OPERATORS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Attention", "LSTM", "GRU", "RNN")
+_HEAVY_OPERATORS = (
+    "Conv",
+    "ConvTranspose",
+    "MatMul",
+    "Gemm",
+    "Einsum",
+    "DeformConv",
+    "Attention",
+    "LSTM",
+    "GRU",
+    "RNN",
+)
 _ONLY_REARRANGE = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity", "Cast")
 
 
@@ -58,18 +71,18 @@ def _cut(context: Context, faults: list[Fault]) -> Iterator[Fix]:
     graph.CopyFrom(context.model.graph)
     sort_nodes(graph)
     after, read = {name for fault in faults for name in fault.node.proto.output if name}, dict[str, None]()
+    scope = Scope.of(graph)
     for node in graph.node:
         if not after.isdisjoint((*node.output, *tensors_read(node))):
-            if node.op_type in _HEAVY_OPERATORS:
+            if any(_is_a_layer(inner, scope, context.model) for inner in nested_nodes([node])):
                 return
             after.update(filter(None, node.output))
             read |= dict.fromkeys([*node.input, *sorted(tensors_read(node))])
-    scope = Scope.of(graph)
     ends = [name for name in read if name in scope.producers and name not in after and scope.value_sources(name)]
     ends = [name for name in ends if not _rearranges(scope, name, set(ends))]
     kept = [value.name for value in graph.output if value.name not in after]
     lost = [value.name for value in graph.output if value.name in after]
-    has_a_network = any(node.op_type in _HEAVY_OPERATORS for node in graph.node)
+    has_a_network = any(_is_a_layer(node, scope, context.model) for node in graph.node)
     if ends and lost and (has_a_network or scope.inputs.isdisjoint(read)):  # else the cut leaves nothing worth having
         outputs, steps = list(dict.fromkeys([*kept, *ends])), dict.fromkeys(fault.node.title for fault in faults)
         yield Fix(
@@ -78,6 +91,15 @@ def _cut(context: Context, faults: list[Fault]) -> Iterator[Fix]:
             f"The engine gives {some(ends, 8)} in place of {some(lost)}. "
             f"Run {some(list(steps))}, and what follows, on those in your own code.",
         )
+
+
+def _is_a_layer(node: NodeProto, scope: Scope, model: ModelProto) -> bool:
+    """Returns whether a node may be part of the network itself, rather than of the steps that follow it."""
+    if node.op_type in STANDARD_OPERATORS:
+        return node.op_type in _HEAVY_OPERATORS or node.op_type.startswith("QLinear")
+    has_weights = any(len(scope.initializers[name].dims) > 1 for name in node.input if name in scope.initializers)
+    is_call = any(function.name == node.op_type for function in model.functions)
+    return is_call or node.domain.startswith("com.microsoft") or (has_weights and "NMS" not in node.op_type)
 
 
 def _rearranges(scope: Scope, name: str, others: set[str]) -> bool:

@@ -15,7 +15,7 @@ _RESIZE_MODES = ("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixe
 _EVAL_MODE = "Put the model in evaluation mode and export it again."
 _PLAIN_ATTENTION = "Export attention as MatMul and Softmax nodes, as opset 22 and earlier do."
 NO_FUSED_KERNEL = "the builder has no fused kernel for its type and head size"
-_WIDEST_FUSED_HEAD = 256
+_FUSED_HEAD_SIZES = range(16, 257)
 # Operator: the position and name of the input that must be known when the engine is built.
 _CONSTANT_INPUTS = {
     **dict.fromkeys(REDUCTIONS, (1, "axes")),
@@ -71,8 +71,8 @@ def _has_no_fused_kernel(node: Node, *, is_converted: bool) -> bool:
     shape = node.input_shape(0) or []
     if len(shape) != 4:  # the parser itself lets the other form be decomposed
         return False
-    is_wide = isinstance(shape[3], int) and shape[3] > _WIDEST_FUSED_HEAD
-    return is_wide or (node.input_type(0) == "FLOAT" and not is_converted)
+    has_odd_size = isinstance(shape[3], int) and shape[3] not in _FUSED_HEAD_SIZES
+    return has_odd_size or (node.input_type(0) == "FLOAT" and not is_converted)
 
 
 def _extra_outputs(node: Node, what: str) -> _Limits:

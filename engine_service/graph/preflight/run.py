@@ -1,6 +1,6 @@
 """Runs every check on a model's outline."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -60,21 +60,11 @@ def preflight(request: PreflightRequest) -> Preflight:
         return Preflight(findings=findings, options=normalise_profiles(options, original.inputs, original.inputs, ()))
 
     as_it_is = Context(edited, options, target)
-    lowered: list[Lowering] = []
-    findings += [
-        replace(each, severity="warning") for each in _guarded("repairs", lambda: lowered.append(lower(as_it_is)))
-    ]
-    lowering = lowered[0] if lowered else Lowering(as_it_is)
+    lowering, faults = _foresee_repairs(as_it_is, findings)
     context = lowering.context if options.repair else as_it_is
-    faults = list(lowering.remaining if lowered and options.repair else ())
-    for name, node_check in (NODE_CHECKS if lowered and options.repair else MENDABLE_CHECKS | NODE_CHECKS).items():
-        findings += _guarded(name, lambda: faults.extend(node_check(context)))  # noqa: B023 - it is called at once
-    if lowering.repairs:
-        findings.append(_repair_notice(lowering))
-        faults = faults if options.repair else list(_mentioning_repair(faults, lowering))
+    faults += _node_faults(context, NODE_CHECKS, findings)
     range_findings = _guarded("shape ranges", lambda: _normalise_and_check_ranges(context, original))
-    node_findings = list(as_findings(faults))
-    as_it_is.options = context.options
+    as_it_is.options, node_findings = context.options, list(as_findings(faults))
     findings += _guarded("fixes", lambda: _offer_fix(node_findings, faults, original, as_it_is))
     findings += node_findings + range_findings
     for name, check in MODEL_CHECKS.items():
@@ -85,12 +75,10 @@ def preflight(request: PreflightRequest) -> Preflight:
             "samples", partial(check_samples, request.samples_path, list(context.inputs.values()), context.options)
         )
     findings = most_severe_first(findings)
-    # Only the builder knows for which shapes it has a fused attention kernel.
-    may_need_repair = bool(lowering.repairs) or any(context.nodes_of("Attention"))
     return Preflight(
         findings=findings,
         options=context.options,
-        repairable=may_need_repair and options.repair,
+        repairable=bool(lowering.repairs) and options.repair,
         repair_first=lowering.is_needed and options.repair,
     )
 
@@ -107,6 +95,31 @@ def _guarded(name: str, check: Callable[[], Iterable[object] | None]) -> list[Fi
         message = f"The check of {name} could not finish on this model ({type(error).__name__}: {str(error)[:200]})."
         findings.append(Finding("check-skipped", "warning", message, "The builder will decide."))
     return findings
+
+
+def _node_faults(context: Context, checks: Mapping[str, NodeCheck], findings: list[Finding]) -> list[Fault]:
+    """Returns the checks' faults, and adds to `findings` if one cannot finish."""
+    faults: list[Fault] = []
+
+    def run(check: NodeCheck) -> None:
+        faults.extend(check(context))
+
+    for name, check in checks.items():
+        findings += _guarded(name, partial(run, check))
+    return faults
+
+
+def _foresee_repairs(context: Context, findings: list[Finding]) -> tuple[Lowering, list[Fault]]:
+    """Returns the repairs that fit and the faults that the build would still meet, and adds a notice to `findings`."""
+    lowered: list[Lowering] = []
+    if failure := _guarded("repairs", lambda: lowered.append(lower(context))):
+        findings += [replace(finding, severity="warning") for finding in failure]
+        return Lowering(context), _node_faults(context, MENDABLE_CHECKS, findings)
+    (lowering,) = lowered
+    findings += [_repair_notice(lowering)] if lowering.repairs else []
+    if context.options.repair:
+        return lowering, lowering.remaining
+    return lowering, list(_mentioning_repair(_node_faults(context, MENDABLE_CHECKS, findings), lowering))
 
 
 def _offer_fix(findings: list[Finding], faults: list[Fault], original: Context, edited: Context) -> None:

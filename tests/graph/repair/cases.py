@@ -154,6 +154,8 @@ CASES = {
     "fused-operators-expanded": {
         **{f"{index} at opset {opset}": graph(*case, opset) for index, case in enumerate(FUSED) for opset in (11, 18)},
         "attention with lengths": _attention("", ", m", m=np.int32([1, 2])),
+        "attention with starts": _attention("", ", m", m=np.int32([2, 2, 1, 0])),
+        "attention to padding alone": _attention(", mask_filter_value = -3e38", ", m", m=np.int32([0, 2])),
         "attention with a mask": _attention(", scale = 0.3", ", m", inputs=", int32[2,N] m"),
         "attention of unequal widths": _attention(", qkv_hidden_sizes = [4, 4, 16], unidirectional = 1"),
         "attention with a past": _attention(
@@ -251,6 +253,21 @@ CASES = {
     "mask-assignment-replaced": {
         "a number": _masked("u = Expand (one, count)\n y = ScatterND (x, i, u)"),
         "selected values": _masked("g = GatherND (v, i)\n u = Add (g, one)\n y = ScatterND (x, i, u)"),
+        "rows, by a vector": graph(
+            "float[N,6] x, bool[N] m",
+            "n = NonZero (m)\n i = Transpose (n)\n g = GatherND (x, i)\n u = Mul (g, w)\n y = ScatterND (x, i, u)",
+            w=(6,),
+        ),
+        "values that are repeated in place": _masked(
+            "c = ReduceMax (v, last)\n h = Shape (v)\n e = Expand (c, h)\n f = Reshape (e, flat)\n"
+            "u = Slice (f, first, count)\n y = ScatterND (x, i, u)",
+            first=[0],
+            last=[1],
+        ),
+        "from no values at all": graph(
+            "float[3] x, float[0] v",
+            "m = IsNaN (x)\n n = NonZero (m)\n i = Transpose (n)\n y = ScatterND (x, i, v)",
+        ),
         "values in turn": _masked(
             "f = Reshape (v, flat)\n u = Slice (f, first, count)\n y = ScatterND (x, i, u)", first=[0]
         ),

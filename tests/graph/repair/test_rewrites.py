@@ -24,7 +24,7 @@ EVERY_CASE = [
 NAMED_BY_THE_BUILDER = ["Gelu", "SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization"]
 
 
-def lowered(model, target=RTX, refused=(), **options):
+def lowered(model, target=RTX, refused=None, **options):
     return lower(Context(model, BuildOptions(**options), target), refused=refused)
 
 
@@ -89,6 +89,12 @@ def test_preflight_foresees_the_repair_and_the_builder_takes_it(tmp_path, code, 
 def test_what_needs_or_allows_no_repair_is_left_alone(model):
     before, lowering = model.SerializeToString(), lowered(model)
     assert (lowering.repairs, lowering.context.model.SerializeToString()) == ([], before)
+
+
+def test_values_that_another_axis_of_the_mask_selects_are_not_taken_in_place():
+    body = """rows = NonZero (m)\n r = Transpose (rows)\n g = GatherND (v, r)\n u = Reshape (g, flat)
+        columns = Expand (m, square)\n n = NonZero (columns)\n i = Transpose (n)\n y = ScatterND (x, i, u)"""
+    assert lowered(graph("float[4,4] x, float[4,4] v, bool[4] m", body, flat=[-1], square=[4, 4])).repairs == []
 
 
 def test_only_the_nodes_that_the_target_lacks_change():

@@ -39,7 +39,7 @@ def blocker(client, path, **request):
 
 @pytest.mark.parametrize(
     ("element_type", "head_size", "repairs"),
-    [("float16", 64, []), ("float", 64, ["attention-decomposed"]), ("float16", 6, ["attention-decomposed"])],
+    [("float16", 64, []), ("float", 64, ["attention-decomposed"]), ("float16", 8, ["attention-decomposed"])],
 )
 def test_attention_is_decomposed_only_without_a_fused_kernel(client, save, element_type, head_size, repairs):
     path = save(ATTENTION % (element_type, head_size, element_type, ""), 23)
@@ -100,8 +100,10 @@ def test_a_size_is_fixed_where_a_rule_needs_one(client, save):
     ]
 
 
-def test_no_cut_is_offered_that_would_leave_no_network(client, save):
-    path = save("g (float[4,4] x) => (float[] y) { a = Relu (x)\n d = Det (a)\n m = Mul (d, a)\n y = MatMul (m, m) }")
+@pytest.mark.parametrize("layer", ["MatMul", "com.microsoft.FusedMatMul", 'Einsum <equation = "ij,jk->ik">'])
+def test_no_cut_is_offered_that_would_drop_a_layer(client, tmp_path, layer):
+    text = f"g (float[4,4] x) => (float[] y) {{ a = Relu (x)\n d = Det (a)\n m = Mul (d, a)\n y = {layer} (m, m) }}"
+    path = models.save(models.from_text(text, domains=', "com.microsoft" : 1'), tmp_path)
     assert blocker(client, path, fix=True).fix is None
 
 

@@ -49,17 +49,29 @@ def _masked_attention(
     scores, keys = rewrite.plus(_scores(rewrite, heads), bias), rewrite.positions(rewrite.size(heads.key, 2))
     if mask is not None:
         mask, rank = rewrite.cast(mask, TensorProto.INT64), rewrite.rank(mask)
-        if rank == 1:  # the length of each sequence; the longer forms also hold where each starts
-            require(rewrite.shape(mask)[0] in (None, rewrite.shape(heads.query)[0] or 1))
-            is_kept = add("Less", keys, add("Unsqueeze", mask, [1, 2, 3]))
+        if rank == 1:
+            is_kept = _within_spans(rewrite, keys, mask, rewrite.size(heads.query, 0))
         else:
             is_kept = add("Unsqueeze", add("Greater", mask, 0), {2: [1, 2], 3: [1]}[rank])
-        penalty = max(rewrite.attribute("mask_filter_value", -10000.0), _LOWEST_SCORE)
-        scores = add("Add", scores, add("Where", is_kept, rewrite.constant(0, rewrite.element_type(scores)), penalty))
+        penalty = rewrite.attribute("mask_filter_value", -10000.0)
+        scores = add(
+            "Where", is_kept, scores, add("Add", scores, penalty) if penalty > _LOWEST_SCORE else _LOWEST_SCORE
+        )
     if rewrite.attribute("unidirectional"):
         places = add("Add", rewrite.positions(rewrite.size(heads.query, 2)), past_length)
         scores = add("Where", add("Greater", keys, add("Unsqueeze", places, [1])), _LOWEST_SCORE, scores)
     return _attend(rewrite, scores, heads.value)
+
+
+def _within_spans(rewrite: Rewrite, keys: Value, mask: Value, batch: Value) -> Value:
+    """Reads a mask that holds where each sequence ends and then, for Attention, perhaps where each starts."""
+    add, one_each = rewrite.add, rewrite.positions(batch)
+    ends = add("Gather", mask, one_each)
+    is_kept = add("Less", keys, add("Unsqueeze", ends, [1, 2, 3]))
+    if rewrite.node.op_type != "Attention":
+        return is_kept
+    starts = add("Gather", add("Concat", mask, add("Mul", ends, 0), axis=0), add("Add", one_each, batch))
+    return add("And", is_kept, add("GreaterOrEqual", keys, add("Unsqueeze", starts, [1, 2, 3])))
 
 
 def attention(rewrite: Rewrite) -> Results:

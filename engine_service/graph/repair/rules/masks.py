@@ -1,9 +1,10 @@
 """Replaces an assignment through a mask, which exporters write as NonZero and ScatterND, by Where."""
 
-import math
 from collections.abc import Callable
 from functools import cache
+from itertools import dropwhile
 
+import numpy as np
 import onnx_ir as ir
 from onnx import TensorProto
 
@@ -13,6 +14,7 @@ _KEEP_THE_ORDER = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Ex
 _ELEMENTWISE = (
     *("Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Neg", "Abs", "Sqrt", "Exp", "Log", "Reciprocal", "Cast"),
     *("Relu", "Sigmoid", "Tanh", "Erf", "Sin", "Cos", "Floor", "Ceil", "Round", "Sign", "Clip"),
+    *("Where", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal", "Not", "And", "Or"),
 )
 
 
@@ -31,7 +33,8 @@ def assignment(rewrite: Rewrite) -> Results:
     if rewrite.shape(values) != [1]:  # the n-th place that the mask marks takes the n-th value
         marks = add("Reshape", rewrite.cast(add("Expand", mask, add("Shape", data)), TensorProto.INT32), [-1])
         ordinals = add("Max", add("Sub", rewrite.cast(add("CumSum", marks, 0), TensorProto.INT64), 1), 0)
-        values = add("Gather", values, add("Mod", ordinals, rewrite.size(values, 0)))
+        ordinals = add("Mod", ordinals, add("Max", rewrite.size(values, 0), 1))
+        values = add("Gather", add("Pad", values, [0, 1]), ordinals)  # padded, as there may be no values at all
         values = add("Reshape", values, add("Shape", data))
     return [add("Where", mask, values, data)]
 
@@ -72,18 +75,28 @@ def _columns(rewrite: Rewrite, tensor: Value | None) -> tuple[Value, list[int]]:
 
 def _before_reshaping(rewrite: Rewrite, tensor: Value) -> Value:
     """Returns the tensor whose values, in order and repeated as needed, are the updates."""
+    is_repeated = False
     while node := producer(tensor, "Slice", *_KEEP_THE_ORDER):
         source = known(node.inputs[0])
-        if node.op_type == "Slice":
-            is_prefix = rewrite.shape(source)[1:] == [] and rewrite.value(node.inputs[2]) is None
-            if not is_prefix:
-                break
-            require(known(rewrite.value(node.inputs[1])).tolist() == [0])
-            require(len(node.inputs) < 5 or known(rewrite.value(node.inputs[4])).tolist() == [1])
-        if node.op_type == "Expand" and (shape := rewrite.workspace.inference.shape(str(source.name))):
-            require(shape[-1] != 1 or math.prod(size or 2 for size in shape) == 1)  # else each value repeats in place
-        tensor = source
+        if node.op_type == "Slice" and (is_repeated or not _takes_the_first_values(rewrite, node)):
+            break
+        if node.op_type == "Expand" and not _only_repeats_the_whole(rewrite, source, tensor):
+            break
+        tensor, is_repeated = source, is_repeated or node.op_type == "Expand"
     return tensor
+
+
+def _takes_the_first_values(rewrite: Rewrite, cut: ir.Node) -> bool:
+    source, start, _, _, step = [*cut.inputs, None, None][:5]
+    starts, steps = rewrite.value(start), np.ones(1) if step is None else rewrite.value(step)
+    return rewrite.rank(known(source)) == 1 and known(starts).tolist() == [0] and known(steps).tolist() == [1]
+
+
+def _only_repeats_the_whole(rewrite: Rewrite, source: Value, expanded: Value) -> bool:
+    """Returns whether no axis after the first that has several places can be broadcast."""
+    shape = list(dropwhile(lambda size: size == 1, rewrite.shape(source)))[1:]
+    after = rewrite.workspace.inference.shape(str(expanded.name)) or [None] * len(shape)
+    return all((size or 0) > 1 or size == grown == 1 for size, grown in zip(shape[::-1], after[::-1], strict=False))
 
 
 def _is_selection(tensor: Value | None) -> bool:
@@ -101,24 +114,37 @@ def _is_selection(tensor: Value | None) -> bool:
 def _unselected(rewrite: Rewrite, mask: Value, data: Value) -> Callable[[Value], Value]:
     """Returns a function that redoes, on whole tensors, a computation on the values that the mask selects."""
 
+    selected_ranks = set()
+
     @cache
     def whole(tensor: Value) -> Value:
         if gather := producer(tensor, "GatherND"):
             source, own_mask = known(gather.inputs[0]), _mask_behind(rewrite, gather.inputs[1])
-            require(_before_broadcast(own_mask) is _before_broadcast(mask))
+            require(_placement(rewrite, own_mask) == _placement(rewrite, mask))
             require(_may_be_equal(rewrite.shape(source), rewrite.shape(data)))
+            require(_may_be_equal(rewrite.shape(own_mask), rewrite.shape(data)[: rewrite.rank(own_mask)]))
+            selected_ranks.add(1 + rewrite.rank(data) - rewrite.rank(own_mask))
+            require(len(selected_ranks) == 1)
             return source
-        if not _is_selection(tensor):
-            require(rewrite.workspace.inference.element_count(str(tensor.name)) == 1)
-            return tensor
         node = known(tensor.producer())
         require(node.op_type != "Div" or ir.DataType(rewrite.element_type(tensor)).is_floating_point())
-        return rewrite.add(node.op_type, *(each and whole(each) for each in node.inputs), **node.attributes)
+        inputs = [whole(each) if _is_selection(each) else each for each in node.inputs]
+        (rank,) = selected_ranks
+        for other in (each for each in node.inputs if each is not None and not _is_selection(each)):
+            require(rewrite.shape(other)[-rank:] == rewrite.shape(other))
+            require(rewrite.rank(other) < rank or rewrite.shape(other)[0] == 1)  # the same for every selected place
+        return rewrite.add(node.op_type, *inputs, **node.attributes)
 
     return whole
 
 
-def _before_broadcast(mask: Value) -> Value:
+def _placement(rewrite: Rewrite, mask: Value) -> tuple[Value, list[int]]:
+    """Returns the mask before any broadcasting, and the axes of this one along which it lies."""
+    axes = list(range(rewrite.rank(mask)))
     while node := producer(mask, "Expand", "Unsqueeze", "Identity"):
+        if node.op_type == "Unsqueeze":
+            new = {int(axis) % len(axes) for axis in known(rewrite.value(node.inputs[1])).flat}
+            axes = [axis for index, axis in enumerate(axes) if index not in new]
         mask = known(node.inputs[0])
-    return mask
+        axes = axes[len(axes) - rewrite.rank(mask) :]
+    return mask, axes

@@ -47,7 +47,9 @@ def resize(rewrite: Rewrite) -> Results:
         if scale == 1 and (start, end) == (0, 1):
             continue
         size = rewrite.fixed_size(x, axis)
-        count = int(size * scale * (end - start)) if count is None else count
+        if count is None:
+            count = int(size * scale * (end - start))
+            require(count == int(np.float32(size * (end - start)) * np.float32(scale)))  # else runtimes disagree
         places = _source_places(mode, size, count, scale, start, end)
         pixels, weights = _taps(rewrite, places, size, scale)
         is_outside = ((places < 0) | (places > size - 1)) & (mode == "tf_crop_and_resize")

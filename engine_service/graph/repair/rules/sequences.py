@@ -1,29 +1,17 @@
 """Replaces sequences whose members are known at build time, or that a loop fills, by plain tensors."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, partial
-from itertools import accumulate
+import math
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from engine_service.graph.repair.rewrite import Results, Rewrite, Value, attribute_of, known, producer, require
 
 _MOST_MEMBERS = 4096
-
-
-@dataclass
-class _Sequence:
-    member: Callable[[int], Value]
-    length: int | None
-    """Unknown after a split along a dynamic axis; members can still be read from the front."""
-
-    def members(self) -> list[Callable[[], Value]]:
-        """Returns a maker for each member, so that only those which are read get nodes."""
-        require(known(self.length) <= _MOST_MEMBERS)
-        return [partial(self.member, index) for index in range(known(self.length))]
+Member = Value | tuple[ir.Node, int]
+"""A tensor; or a SplitToSequence node and a position, which gets nodes only if it is read."""
 
 
 def _position(rewrite: Rewrite, node: ir.Node, index: int, default: int) -> int:
@@ -31,55 +19,63 @@ def _position(rewrite: Rewrite, node: ir.Node, index: int, default: int) -> int:
     return default if tensor is None else int(known(rewrite.value(tensor)).flat[0])
 
 
-def _sequence(rewrite: Rewrite, tensor: Value | None) -> _Sequence:
-    """Follows a sequence back to where it began, and replays what was inserted and erased since."""
-    changes = []
-    while change := producer(tensor, "SequenceInsert", "SequenceErase", "Identity"):
-        changes += [] if change.op_type == "Identity" else [change]
-        tensor = change.inputs[0]
-    start = known(producer(tensor, "SplitToSequence", "SequenceConstruct", "SequenceEmpty"))
-    if start.op_type == "SplitToSequence":
-        sequence = _split(rewrite, start)
+def _members(rewrite: Rewrite, sequence: Value) -> list[Member]:
+    """Follows a sequence back to where its members are known, and replays what was inserted and erased since."""
+    changes, tensor = [], sequence
+    while "members" not in tensor.meta and (change := producer(tensor, "SequenceInsert", "SequenceErase", "Identity")):
+        changes.append(change)
+        tensor = known(change.inputs[0])
+    if "members" in tensor.meta:
+        members: list[Member] = list(tensor.meta["members"])
+    elif split := producer(tensor, "SplitToSequence"):
+        members = [(split, index) for index in range(_piece_count(rewrite, split))]
     else:
-        sequence = _Sequence(lambda index: known(start.inputs[index]), len(start.inputs))
-    if not changes:
-        return sequence
-    members = sequence.members()
+        members = list(map(known, known(producer(tensor, "SequenceConstruct", "SequenceEmpty")).inputs))
     for change in reversed(changes):
         if change.op_type == "SequenceInsert":
-            members.insert(_position(rewrite, change, 2, len(members)), partial(known, change.inputs[1]))
-        else:
+            members.insert(_position(rewrite, change, 2, len(members)), known(change.inputs[1]))
+        elif change.op_type == "SequenceErase":
             del members[_position(rewrite, change, 1, -1)]
-    return _Sequence(lambda index: members[index](), len(members))
+    require(len(members) <= _MOST_MEMBERS)
+    sequence.meta["members"] = members
+    return members
 
 
-def _split(rewrite: Rewrite, node: ir.Node) -> _Sequence:
-    whole, split = known(node.inputs[0]), node.inputs[1] if len(node.inputs) > 1 else None
-    axis, sizes = attribute_of(node, "axis", 0), np.array(1) if split is None else known(rewrite.value(split))
+def _piece_sizes(rewrite: Rewrite, split: ir.Node) -> NDArray[Any]:
+    """Returns one size for all pieces, or a list of them."""
+    sizes = known(rewrite.value(split.inputs[1])) if len(split.inputs) > 1 and split.inputs[1] else np.array(1)
     require(sizes.ndim or sizes >= 1)
-    starts = [0, *accumulate(sizes.tolist())] if sizes.ndim else None
+    return sizes
 
-    @cache
-    def member(index: int) -> Value:
-        if split is None and not attribute_of(node, "keepdims", 1):
-            return rewrite.add("Gather", whole, index, axis=axis)
-        start, end = starts[index : index + 2] if starts else (index * int(sizes), (index + 1) * int(sizes))
-        return rewrite.cut(whole, axis, start, end)
 
-    shape = rewrite.workspace.inference.shape(str(whole.name))
-    extent = shape[axis] if shape else None
-    return _Sequence(member, len(sizes) if starts else None if extent is None else -(-extent // int(sizes)))
+def _piece_count(rewrite: Rewrite, split: ir.Node) -> int:
+    if (sizes := _piece_sizes(rewrite, split)).ndim:
+        return len(sizes)
+    count = math.ceil(rewrite.fixed_size(known(split.inputs[0]), attribute_of(split, "axis", 0)) / int(sizes))
+    require(count <= _MOST_MEMBERS)
+    return count
+
+
+def _tensor_of(rewrite: Rewrite, member: Member) -> Value:
+    if isinstance(member, Value):
+        return member
+    split, index = member
+    whole, axis, sizes = known(split.inputs[0]), attribute_of(split, "axis", 0), _piece_sizes(rewrite, split)
+    if not any(split.inputs[1:]) and not attribute_of(split, "keepdims", 1):
+        return rewrite.add("Gather", whole, index, axis=axis)
+    start, size = (int(sizes[:index].sum()), int(sizes[index])) if sizes.ndim else (index * int(sizes), int(sizes))
+    return rewrite.cut(whole, axis, start, start + size)
 
 
 def length(rewrite: Rewrite) -> Results:
-    return [rewrite.constant(np.int64(known(_sequence(rewrite, rewrite.node.inputs[0]).length)))]
+    return [rewrite.constant(np.int64(len(_members(rewrite, *rewrite.inputs(1)))))]
 
 
 def member_at(rewrite: Rewrite) -> Results:
-    sequence, position = _sequence(rewrite, rewrite.node.inputs[0]), _position(rewrite, rewrite.node, 1, 0)
-    position += known(sequence.length) if position < 0 else 0
-    require(position >= 0 and (sequence.length is None or position < sequence.length))
-    return [sequence.member(position)]
+    (sequence,), position = rewrite.inputs(1), _position(rewrite, rewrite.node, 1, 0)
+    if position >= 0 and (split := producer(sequence, "SplitToSequence")):  # its axis may be dynamic
+        return [_tensor_of(rewrite, (split, position))]
+    return [_tensor_of(rewrite, _members(rewrite, sequence)[position])]
 
 
 def member_of_split(rewrite: Rewrite) -> Results:
@@ -91,7 +87,8 @@ def member_of_split(rewrite: Rewrite) -> Results:
 
 
 def concatenation(rewrite: Rewrite) -> Results:
-    members, axis = [make() for make in _sequence(rewrite, rewrite.node.inputs[0]).members()], rewrite.attribute("axis")
+    members = [_tensor_of(rewrite, member) for member in _members(rewrite, *rewrite.inputs(1))]
+    axis = rewrite.attribute("axis")
     if rewrite.attribute("new_axis"):
         members = [rewrite.add("Unsqueeze", member, [axis]) for member in members]
     return [rewrite.add("Concat", *members, axis=axis)]
