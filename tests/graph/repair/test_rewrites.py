@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 from engine_service.graph.contracts import DECOMPOSED_ATTENTION
@@ -17,8 +18,14 @@ from tests.graph.precision.preparing import refused, run_prepare
 from tests.graph.preflight.asking import RTX, builder_accepts, check_file, codes, tensorrt
 from tests.graph.repair.cases import CASES, HEADS, MS, POOLED, VECTORS, graph, outputs
 
+# The last release for Python 3.10 lacks DeformConv, and takes a window to be one token longer.
+NEEDS_NEWER_RUNTIME = pytest.mark.skipif(onnxruntime.__version__.startswith("1.23."), reason="ONNX Runtime is too old")
 EVERY_CASE = [
-    pytest.param(code, model, id=f"{code}: {name}") for code, cases in CASES.items() for name, model in cases.items()
+    pytest.param(
+        code, model, id=f"{code}: {name}", marks=[NEEDS_NEWER_RUNTIME] * (name in ("deformed", "grouped in a window"))
+    )
+    for code, cases in CASES.items()
+    for name, model in cases.items()
 ]
 # The parser of some releases lacks these, and says so.
 NAMED_BY_THE_BUILDER = ["Gelu", "SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization"]
