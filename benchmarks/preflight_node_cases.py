@@ -79,12 +79,13 @@ def builds(case, model_path, scratch):
         os.dup2(log, 1)
         os.dup2(log, 2)
         signal.alarm(BUILD_LIMIT_S)
-        request = {"task": "build", "target": TARGET.model_dump(), "options": {}, "model_path": str(model_path)}
+        request = {"target": TARGET.model_dump(), "model_path": str(model_path), "fp32_nodes": [], "pins": []}
+        request |= {"plugin_paths": {}, "input_paths": {}, "batches": []}
         request |= {"work_dir": str(scratch), "phase_path": str(scratch / "phase")}
         options = options_from_test_data(case, model_path).non_defaults()
         options_path.write_text(json.dumps(options))
         os.ftruncate(log, 0)
-        status = 0 if "result" in answer(request | {"options": options}) else 1
+        status = 0 if "result" in answer({"task": "Build", "fields": request | {"options": options}}) else 1
     except Exception:
         traceback.print_exc()
         raise
@@ -129,7 +130,10 @@ def judge(model_path, built, scratch):
         yield "a check could not finish"
     if built:
         yield "built"
-        if errors or any(finding.severity == "error" for finding in preflight_findings(model_path, scratch, True)):
+        is_misread = bool(errors) and all(finding.code == "operator-misread" for finding in errors)
+        if is_misread:
+            yield "misread by the parser"
+        if (errors and not is_misread) or any(finding.severity == "error" for finding in preflight_findings(model_path, scratch, True)):
             yield "false refusal"
         elif any(finding.severity == "warning" for finding in findings):
             yield "built, with a warning"
@@ -157,7 +161,7 @@ def main():
                 if arguments.list and verdict in ("false refusal", "named by neither", "a check could not finish"):
                     print(f"{verdict}: {name}")
     print(f"onnx {onnx.__version__}, {TARGET.title}: {counts['built']} cases built, {counts['failed']} failed")
-    for verdict in ("false refusal", "built, with a warning", "a check could not finish"):
+    for verdict in ("false refusal", "misread by the parser", "built, with a warning", "a check could not finish"):
         print(f"{verdict}: {counts[verdict]}")
     for verdict in ("named by preflight", "named by preflight or the log"):
         print(f"{verdict}: {counts[verdict]} ({counts[verdict] / counts['failed']:.1%} of failures)")

@@ -69,7 +69,7 @@ def _misread_nodes(context: Context) -> Iterator[Fault]:
 
 def _has_no_fused_kernel(node: Node, *, is_converted: bool) -> bool:
     shape = node.input_shape(0) or []
-    if len(shape) != 4:  # the parser itself lets the other form be decomposed
+    if len(shape) != 4 or shape[2] == 1:  # the builder itself decomposes the other form, and a single query
         return False
     has_odd_size = isinstance(shape[3], int) and shape[3] not in _FUSED_HEAD_SIZES
     return has_odd_size or (node.input_type(0) == "FLOAT" and not is_converted)

@@ -118,5 +118,6 @@ def _naming_nodes(problem: Problem, refusal: Problem) -> Problem:
     """Replaces the names of the parser's helper layers by the ONNX nodes that the builder traced them to."""
     layers = refusal.evidence if refusal.code == "build-failed" else []
     for layer in sorted(layers, key=lambda layer: -len(layer.text)):  # one name may start another
-        problem.message = problem.message.replace(layer.text, str(layer.subject))
+        made = problem.message.replace(f"{layer.text}_output", f"the output of {layer.subject}")
+        problem.message = made.replace(layer.text, str(layer.subject))
     return problem
