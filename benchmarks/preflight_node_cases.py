@@ -133,7 +133,9 @@ def judge(model_path, built, scratch):
         is_misread = bool(errors) and all(finding.code == "operator-misread" for finding in errors)
         if is_misread:
             yield "misread by the parser"
-        if (errors and not is_misread) or any(finding.severity == "error" for finding in preflight_findings(model_path, scratch, True)):
+        if (errors and not is_misread) or any(
+            finding.severity == "error" for finding in preflight_findings(model_path, scratch, True)
+        ):
             yield "false refusal"
         elif any(finding.severity == "warning" for finding in findings):
             yield "built, with a warning"
