@@ -83,7 +83,8 @@ def test_exit_statuses(server, tmp_path):
 def test_a_terminal_shows_progress_and_ctrl_c_cancels(server, tmp_path):
     terminal, its_other_end = pty.openpty()
     subprocess.run(["stty", "cols", "120", "rows", "40"], stdin=its_other_end, check=True)
-    command = [COMMAND, "build", models.slow(tmp_path), "--json"]
+    # A shell's background jobs ignore Ctrl-C, and pass that on to their children.
+    command = ["env", "--default-signal=INT", COMMAND, "build", models.slow(tmp_path), "--json"]
     settings = environment(url=server.url, token=server.token)
     with subprocess.Popen(command, env=settings, stdout=subprocess.PIPE, stderr=its_other_end) as process:
         os.close(its_other_end)
