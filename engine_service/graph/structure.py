@@ -2,7 +2,7 @@
 
 import contextlib
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -17,19 +17,25 @@ _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
 
 
 class Names:
-    """Hands out names that no tensor or node of the model has."""
+    """Hands out names that no tensor or node has."""
 
-    def __init__(self, model: ModelProto) -> None:
-        self._taken = {name for node in all_nodes(model) for name in (node.name, *node.input, *node.output)}
+    def __init__(self, taken: set[str]) -> None:
+        self._taken = taken
+        self._clashes: Counter[str] = Counter()
+
+    @classmethod
+    def of(cls, model: ModelProto) -> "Names":
+        taken = {name for node in all_nodes(model) for name in (node.name, *node.input, *node.output)}
         for graph in all_graphs(model):
-            self._taken.update(value.name for value in graph.input)
-            self._taken.update(tensor.name for tensor in graph.initializer)
+            taken.update(value.name for value in graph.input)
+            taken.update(tensor.name for tensor in graph.initializer)
+        return cls(taken)
 
     def new(self, wanted: str) -> str:
-        name, serial = wanted, 1
+        name = wanted
         while name in self._taken:
-            serial += 1
-            name = f"{wanted}_{serial}"
+            self._clashes[wanted] += 1
+            name = f"{wanted}_{self._clashes[wanted] + 1}"
         self._taken.add(name)
         return name
 
@@ -125,7 +131,7 @@ def constant_value(node: NodeProto) -> TensorProto | None:
 
 def name_nodes(model: ModelProto, *, uniquely: bool = False) -> set[str]:
     """Names each nameless node after its output, so that findings and the builder can refer to it."""
-    names, given, seen = Names(model), set(), set()
+    names, given, seen = Names.of(model), set(), set()
     for node in nested_nodes(model.graph.node):
         if not node.name or (uniquely and node.name in seen):
             node.name = names.new(f"node_of_{next(filter(None, node.output), node.op_type)}")

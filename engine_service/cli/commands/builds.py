@@ -69,6 +69,16 @@ def retry(connection: Connection, build_id: str, fix: bool, as_json: bool) -> in
     return int(build["state"] != "succeeded")
 
 
+@click.command("pin")
+@click.argument("build_id")
+@click.option("--off", is_flag=True, help="Unpin it.")
+@connected
+def pin(connection: Connection, build_id: str, off: bool, as_json: bool) -> None:
+    """Keep a build from retention and deletion."""
+    with connection.open() as client:
+        print_build(client.pin(build_id, pinned=not off).model_dump(mode="json"), as_json=as_json)
+
+
 @click.command("delete")
 @click.argument("build_id")
 @connected

@@ -1,4 +1,4 @@
-"""Commands that list targets and workers, free storage, or keep a build from being freed."""
+"""Commands that list targets and workers, and free storage."""
 
 from typing import Any
 
@@ -7,7 +7,6 @@ import click
 from engine_service.cli.connection import Connection, connected
 from engine_service.cli.output import print_json, print_listing, say
 from engine_service.cli.setting_flags import size_in_bytes
-from engine_service.cli.summaries import print_build
 from engine_service.options.sizes import format_size
 
 
@@ -36,16 +35,6 @@ def gc(connection: Connection, as_json: bool, **fields: Any) -> None:
             f"That is {format_size(done.over_cap_bytes)} over the cap, which removing the other builds would not meet. "
             "Unpin builds, shorten --grace-s for the recent uploads, or raise the cap."
         )
-
-
-@click.command("pin")
-@click.argument("build_id")
-@click.option("--off", is_flag=True, help="Unpin it.")
-@connected
-def pin(connection: Connection, build_id: str, off: bool, as_json: bool) -> None:
-    """Keep a build from retention and deletion."""
-    with connection.open() as client:
-        print_build(client.pin(build_id, pinned=not off).model_dump(mode="json"), as_json=as_json)
 
 
 @click.command("targets")

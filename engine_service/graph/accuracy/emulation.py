@@ -15,7 +15,7 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 
 def emulate_half_types(model: ModelProto, types: TensorTypes) -> None:
     """Makes the model compute in FP32, inputs and outputs too, rounding those tensors that `types` has as half."""
-    _emulate(model.graph, types, Names(model))
+    _emulate(model.graph, types, Names.of(model))
 
 
 def _emulate(graph: GraphProto, types: TensorTypes, names: Names) -> None:

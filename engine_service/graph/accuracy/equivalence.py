@@ -41,6 +41,7 @@ class Baseline:
         self._inputs = feeds.kind
         self._why_none: str | None = None
         self._original: ModelProto | None = None
+        self._used_reference = False
 
     @classmethod
     def before_repairs(cls, model: ModelProto, feeds: Feeds, store: WeightStore) -> "Baseline":
@@ -99,18 +100,15 @@ class Baseline:
             with suppress(CannotRun):
                 reference = ReferenceSession(model)
                 results = list(map(reference.run, batches))
+                self._used_reference = True
                 self._compared = f"{_REPAIRS_COMPARED}ONNX's reference where ONNX Runtime fails"
                 return results, reference.has_half_types
-            raise CannotRun(str(error), lacks_kernel=error.lacks_kernel or "reference" in self._compared) from error
-
-    def _is_finite(self) -> bool:
-        return all(np.isfinite(values).all() for values in self._cases[0][1].values())
+            raise CannotRun(str(error), lacks_kernel=error.lacks_kernel or self._used_reference) from error
 
     def _overflows(self, model: ModelProto) -> bool:
         """Returns whether the model, rounded to its own types, gives NaN or infinity."""
         with suppress(CannotRun):
-            outputs = Session(model, self._store).run(self._cases[0][0])
-            return not all(np.isfinite(values).all() for values in outputs.values())
+            return not _is_finite(Session(model, self._store).run(self._cases[0][0]))
         return False
 
     def _compare(self, model: ModelProto, changes: Sequence[Repair], are_edits: bool) -> Accuracy:
@@ -138,7 +136,7 @@ class Baseline:
         if (
             has_half_types
             and self._original
-            and self._is_finite()
+            and _is_finite(self._cases[0][1])
             and self._overflows(model)
             and not self._overflows(self._original)
         ):
@@ -150,6 +148,10 @@ class Baseline:
             sample_count=self._feeds.samples_in(len(self._cases)),
             outputs=[deviation.result() for deviation in found],
         )
+
+
+def _is_finite(outputs: Arrays) -> bool:
+    return all(np.isfinite(values).all() for values in outputs.values())
 
 
 def _computing(model: ModelProto, tensors: Sequence[str]) -> ModelProto:

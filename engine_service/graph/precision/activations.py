@@ -23,7 +23,7 @@ def measure_peaks(
     model: ModelProto, types: TensorTypes, batches: Iterable[Arrays], store: WeightStore
 ) -> dict[str, float]:
     """Returns each FP32 tensor's largest finite magnitude. The graph reduces them, so none has to be kept."""
-    probed, names = copy_of(model), Names(model)
+    probed, names = copy_of(model), Names.of(model)
     infinity, zero = names.new("infinity"), names.new("zero")
     for name, value in ((infinity, np.inf), (zero, 0)):
         probed.graph.initializer.append(numpy_helper.from_array(np.array(value, np.float32), name))

@@ -33,7 +33,7 @@ def quantize(
     model: ModelProto, chosen: Collection[str], limits: Mapping[str, float], scale_type: int, store: WeightStore
 ) -> None:
     """Puts Q/DQ nodes before the chosen nodes, from their inputs' `limits`, with scales exact in `scale_type`."""
-    graph, names, weights = model.graph, Names(model), _weights(model)
+    graph, names, weights = model.graph, Names.of(model), _weights(model)
     eligible = {node.output[0] for node in quantizable_nodes(model) if node.name in chosen}
     nodes: list[NodeProto] = []
     quantized_weights: dict[tuple[str, int], list[str]] = {}

@@ -29,7 +29,7 @@ def requested_types(options: BuildOptions) -> set[int]:
 
 def set_interface_types(model: ModelProto, options: BuildOptions) -> list[Evidence]:
     """Returns the changes."""
-    graph, names, changes = model.graph, Names(model), []
+    graph, names, changes = model.graph, Names.of(model), []
     passed_through = {value.name for value in graph.input} & {value.name for value in graph.output}
     for side, values, formats in (
         ("input", graph.input, options.input_formats),

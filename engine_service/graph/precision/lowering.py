@@ -91,7 +91,7 @@ class _Scope:
 class _Retyping:
     def __init__(self, model: ModelProto, plan: Mapping[str, int], types: TensorTypes, store: WeightStore) -> None:
         self._plan, self._types, self._store = plan, types, store
-        self._names, self._opset = Names(model), opset_of(model)
+        self._names, self._opset = Names.of(model), opset_of(model)
 
     def rewrite(self, scope: _Scope) -> None:
         graph = scope.graph

@@ -1,26 +1,28 @@
 """Finds options that get round what the builder lacks. They change the model's interface, so the user must ask."""
 
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from onnx import GraphProto, ModelProto, NodeProto
 
-from engine_service.errors import Fix, ServiceError
+from engine_service.errors import Finding, Fix, ServiceError
 from engine_service.findings.operators import STANDARD_OPERATORS
 from engine_service.findings.wording import some
 from engine_service.graph.model_files import copy_of
 from engine_service.graph.preflight.context import Context
 from engine_service.graph.preflight.nodes import Fault, Scope
 from engine_service.graph.preflight.profiles import is_dynamic
+from engine_service.graph.preflight.shape_tensors import check_data_dependent_shapes
 from engine_service.graph.queries import tensors_read
 from engine_service.graph.repair.edits import apply_edits
+from engine_service.graph.repair.lower import lower
 from engine_service.graph.structure import sort_nodes
 from engine_service.graph.walk import nested_nodes
 from engine_service.options.build_options import validate_options
 from engine_service.options.reproduce import named_values
 from engine_service.options.shape_text import format_shape
 
-FIXABLE_CODES = ("unsupported-op", "plugin-not-found", "operator-limit", "data-dependent-shape")
+_FIXABLE_CODES = ("unsupported-op", "plugin-not-found", "operator-limit", "data-dependent-shape")
 _HEAVY_OPERATORS = (
     "Conv",
     "ConvTranspose",
@@ -36,9 +38,15 @@ _HEAVY_OPERATORS = (
 _ONLY_REARRANGE = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity", "Cast")
 
 
-def find_fix(
-    original: Context, edited: Context, faults: list[Fault], faults_of: Callable[[Context], list[Fault]]
-) -> Fix | None:
+def offer_fix(findings: list[Finding], faults: list[Fault], original: Context, edited: Context) -> None:
+    """Gives the findings about what the builder lacks a fix, if there is one that removes them all."""
+    fixable = [fault for fault in faults if fault.code in _FIXABLE_CODES]
+    if fixable and edited.options.repair and (fix := _find_fix(original, edited, fixable)):
+        for finding in (finding for finding in findings if finding.code in _FIXABLE_CODES):
+            finding.fix = fix
+
+
+def _find_fix(original: Context, edited: Context, faults: list[Fault]) -> Fix | None:
     """Returns the first fix after which no such fault is left. `edited` has the user's own cuts, and whole profiles."""
     for fix in (*_fixed_shapes(edited), *_cut(edited, faults)):
         options, model = validate_options(edited.options.non_defaults() | fix.options), copy_of(original.model)
@@ -46,8 +54,9 @@ def find_fix(
             apply_edits(model, options)
         except ServiceError:
             continue
-        left = faults_of(Context(model, options, edited.target))
-        if not any(fault.code in FIXABLE_CODES for fault in left):
+        lowering = lower(Context(model, options, edited.target))
+        left = [*lowering.remaining, *check_data_dependent_shapes(lowering.context)]
+        if not any(fault.code in _FIXABLE_CODES for fault in left):
             return fix
     return None
 

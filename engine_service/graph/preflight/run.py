@@ -15,17 +15,14 @@ from engine_service.graph.preflight.context import Context
 from engine_service.graph.preflight.data_types import check_tensor_types
 from engine_service.graph.preflight.dla import check_dla_nodes, check_dla_shapes
 from engine_service.graph.preflight.external_data import check_external_data
-from engine_service.graph.preflight.fixes import FIXABLE_CODES, find_fix
+from engine_service.graph.preflight.fixes import offer_fix
+from engine_service.graph.preflight.loops import check_loop_states
 from engine_service.graph.preflight.nodes import Fault, as_findings
 from engine_service.graph.preflight.operators import check_version
 from engine_service.graph.preflight.precision import check_layer_names, check_precision
 from engine_service.graph.preflight.profiles import normalise_profiles
 from engine_service.graph.preflight.ranges import RangeCheck, axis_names
-from engine_service.graph.preflight.shape_tensors import (
-    check_data_dependent_shapes,
-    check_loop_states,
-    find_shape_tensors,
-)
+from engine_service.graph.preflight.shape_tensors import check_data_dependent_shapes, find_shape_tensors
 from engine_service.graph.preflight.well_formed import check_malformed_nodes, check_wiring
 from engine_service.graph.repair.edits import apply_edits
 from engine_service.graph.repair.lower import MENDABLE_CHECKS, Lowering, lower
@@ -65,7 +62,7 @@ def preflight(request: PreflightRequest) -> Preflight:
     faults += _node_faults(context, NODE_CHECKS, findings)
     range_findings = _guarded("shape ranges", lambda: _normalise_and_check_ranges(context, original))
     as_it_is.options, node_findings = context.options, list(as_findings(faults))
-    findings += _guarded("fixes", lambda: _offer_fix(node_findings, faults, original, as_it_is))
+    findings += _guarded("fixes", lambda: offer_fix(node_findings, faults, original, as_it_is))
     findings += node_findings + range_findings
     for name, check in MODEL_CHECKS.items():
         findings += _guarded(name, partial(check, context))
@@ -120,19 +117,6 @@ def _foresee_repairs(context: Context, findings: list[Finding]) -> tuple[Lowerin
     if context.options.repair:
         return lowering, lowering.remaining
     return lowering, list(_mentioning_repair(_node_faults(context, MENDABLE_CHECKS, findings), lowering))
-
-
-def _offer_fix(findings: list[Finding], faults: list[Fault], original: Context, edited: Context) -> None:
-    """Gives the findings about what the builder lacks a fix, if there is one that removes them all."""
-
-    def faults_of(context: Context) -> list[Fault]:
-        lowering = lower(context)
-        return [*lowering.remaining, *check_data_dependent_shapes(lowering.context)]
-
-    fixable = [fault for fault in faults if fault.code in FIXABLE_CODES]
-    if fixable and edited.options.repair and (fix := find_fix(original, edited, fixable, faults_of)):
-        for finding in (finding for finding in findings if finding.code in FIXABLE_CODES):
-            finding.fix = fix
 
 
 def _normalise_and_check_ranges(context: Context, original: Context) -> Iterator[Finding]:

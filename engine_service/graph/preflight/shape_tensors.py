@@ -4,11 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from onnx import GraphProto, TensorProto, TypeProto, helper
-
 from engine_service.findings.operators import STANDARD_OPERATORS
-from engine_service.graph.contracts import TensorInfo
-from engine_service.graph.inference import Inference
 from engine_service.graph.preflight.context import Context
 from engine_service.graph.preflight.nodes import Fault, Node
 from engine_service.graph.preflight.profiles import is_dynamic
@@ -73,34 +69,6 @@ def check_data_dependent_shapes(context: Context) -> Iterator[Fault]:
         is_ignored = node.operator == "Resize" and node.input(2) == name and node.input(3)
         is_certain = is_direct and "FLOAT" in info.type and not is_ignored
         yield Fault(node, "data-dependent-shape", context.severity(is_certain), cause, hint)
-
-
-def check_loop_states(context: Context) -> Iterator[Fault]:
-    """Finds a Loop whose state has another shape after a turn than before it."""
-    for node in context.nodes_of("Loop"):
-        body, inference = GraphProto(), Inference(context.model)
-        body.CopyFrom(node.attribute("body", body))
-        for name in {name for inner in body.node for name in inner.input}:
-            if (info := node.scope.info(name)) and info.type in TensorProto.DataType.keys():  # noqa: SIM118
-                inference.types[name] = _type_of(info)
-        for tensor in body.initializer:
-            inference.add_constant(tensor)
-        states = list(zip(node.proto.input[2:], body.input[2:], body.output[1:], strict=False))
-        for start, before, _ in states:
-            if (info := node.scope.info(start)) and info.type in TensorProto.DataType.keys():  # noqa: SIM118
-                inference.types[before.name] = _type_of(info)
-        for inner in body.node:
-            inference.learn(inner)
-        for start, before, after in states:
-            old, new = inference.shape(before.name), inference.shape(after.name)
-            if old and new and None not in (*old, *new) and old != new:
-                cause = f"its state {start} changes from {old} to {new} in a turn, but must keep its shape"
-                hint = "Allocate the state at its full size and write into it, or collect the pieces as a scan output."
-                yield Fault(node, "loop-state-changes", context.severity(node.is_built), cause, hint)
-
-
-def _type_of(info: TensorInfo) -> TypeProto:
-    return helper.make_tensor_type_proto(TensorProto.DataType.Value(info.type), info.shape)
 
 
 def _uses(context: Context, candidates: set[str]) -> Iterator[tuple[str, ShapeUse]]:

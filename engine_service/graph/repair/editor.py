@@ -11,7 +11,6 @@ from onnx_ir.passes.common import NameFixPass
 from engine_service.graph.inference import Inference
 from engine_service.graph.model_files import WeightStore, copy_of
 from engine_service.graph.repair.rewrite import (
-    FreshNames,
     NoRewrite,
     Results,
     Rewrite,
@@ -20,7 +19,7 @@ from engine_service.graph.repair.rewrite import (
     is_read,
     known,
 )
-from engine_service.graph.structure import drop_unused, remove_where
+from engine_service.graph.structure import Names, drop_unused, remove_where
 from engine_service.graph.walk import all_graphs, all_nodes
 
 
@@ -38,7 +37,7 @@ class GraphEditor:
                 inference.add_constant(ir.serde.serialize_tensor(value.const_value))
             elif value.name and value.type is not None:
                 inference.types[value.name] = ir.serde.serialize_value(value).type
-        names = FreshNames({str(node.name) for node in nodes} | {str(value.name) for value in values})
+        names = Names({str(node.name) for node in nodes} | {str(value.name) for value in values})
         self._workspace = Workspace(dict(self._model.opset_imports), inference, names, store)
 
     def nodes(self) -> Iterator[ir.Node]:

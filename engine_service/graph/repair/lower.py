@@ -39,6 +39,7 @@ class Lowering:
     is_needed: bool = False
     """The builder is sure to refuse the model as it is, or to misread it."""
     faults_before: list[Fault] = field(default_factory=list)
+    faults_after: list[Fault] = field(default_factory=list)
     remaining: list[Fault] = field(default_factory=list)
     """What no rule mends, told of the nodes that the user knows."""
 
@@ -50,11 +51,11 @@ def lower(context: Context, store: WeightStore | None = None, refused: Collectio
     None, and no `store` either, since it has no weights.
     """
     faults, named = _faults(context), refused or ()
-    lowering = (_lacked(context, faults, named) and _rewritten(context, store, named)) or Lowering(
-        context, faults_before=faults
-    )
+    rewritten = _rewritten(context, store, named) if _lacked(context, faults, named) else None
+    lowering = rewritten or Lowering(context, faults_before=faults, faults_after=faults)
+    lacks_a_kernel = any(fault.cause == NO_FUSED_KERNEL for fault in lowering.faults_after)
     # Only the builder knows all the forms for which it has no kernel, so before a build it is always allowed.
-    if context.can_decompose_attention and (refused is not None or _lacks_a_kernel(lowering.context)):
+    if context.can_decompose_attention and (refused is not None or lacks_a_kernel):
         summary = "Let the builder decompose attention where it has no fused kernel"
         if nodes := {node.label: node.operator for node in lowering.context.nodes_of("Attention")}:
             lowering.repairs.append(_repair(DECOMPOSED_ATTENTION, summary, nodes))
@@ -68,10 +69,6 @@ def _faults(context: Context) -> list[Fault]:
 
 def _needs_a_rule(fault: Fault, context: Context) -> bool:
     return fault.cause != NO_FUSED_KERNEL or not context.can_decompose_attention
-
-
-def _lacks_a_kernel(context: Context) -> bool:
-    return any(context.nodes_of("Attention")) and any(fault.cause == NO_FUSED_KERNEL for fault in check_limits(context))
 
 
 def _lacked(context: Context, faults: list[Fault], refused: Collection[str]) -> list[NodeProto]:
@@ -95,7 +92,11 @@ def _rewritten(original: Context, store: WeightStore | None, refused: Collection
         context = replace(context, model=edited)
         faults = _faults(context)
     repairs = [_repair(kind.code, kind.summary, nodes) for kind, nodes in rounds.replaced.items() if nodes]
-    return Lowering(context, repairs, rounds.origins, faults_before=faults_before) if repairs else None
+    return (
+        Lowering(context, repairs, rounds.origins, faults_before=faults_before, faults_after=faults)
+        if repairs
+        else None
+    )
 
 
 def _repair(code: str, summary: str, operators_by_node: dict[str, str]) -> Repair:
@@ -112,7 +113,7 @@ def _account(lowering: Lowering) -> None:
     for fault in first:
         by_name[fault.node.proto.name].append(fault)
     remaining: dict[int, Fault] = {}
-    for fault in _faults(context) if lowering.repairs else first:
+    for fault in lowering.faults_after:
         if _needs_a_rule(fault, context):
             origin = lowering.origins.get(fault.node.proto.name)
             remaining |= {id(each): each for each in (origin and by_name[origin]) or [fault]}

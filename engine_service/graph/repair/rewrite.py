@@ -1,6 +1,5 @@
 """The small vocabulary that rules are written in: read one node, and build the graph that replaces it."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -13,6 +12,7 @@ from onnx import TensorProto, numpy_helper
 from engine_service.graph.describe import OUTLINE_LOCATION
 from engine_service.graph.inference import Inference
 from engine_service.graph.model_files import WeightStore
+from engine_service.graph.structure import Names
 
 Value = ir.Value
 Operand = Value | NDArray[Any] | float | Sequence[int] | None
@@ -43,27 +43,13 @@ def known(value: Known | None) -> Known:
     return value
 
 
-class FreshNames:
-    def __init__(self, taken: set[str]) -> None:
-        self._taken = taken
-        self._uses: Counter[str] = Counter()
-
-    def new(self, wanted: str) -> str:
-        name = wanted
-        while name in self._taken:
-            self._uses[wanted] += 1
-            name = f"{wanted}_{self._uses[wanted] + 1}"
-        self._taken.add(name)
-        return name
-
-
 @dataclass
 class Workspace:
     """What the rewrites of one model share."""
 
     opsets: dict[str, int]
     inference: Inference
-    names: FreshNames
+    names: Names
     store: WeightStore | None
     """None for an outline, which has no weights."""
 
